@@ -1,0 +1,3 @@
+from dropnet.cli import main
+
+main()

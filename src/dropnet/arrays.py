@@ -1,0 +1,14 @@
+"""Names for the arrays that cross functions. N counts crops, and A attributes."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Pixels: TypeAlias = NDArray[np.uint8]  # [H, W, 3], RGB
+Crops: TypeAlias = NDArray[np.uint8]  # [N, H, W, 3], RGB
+Floats: TypeAlias = NDArray[np.floating[Any]]
+Scores: TypeAlias = Floats  # [N, A], probabilities
+Labels: TypeAlias = NDArray[np.float32]  # [N, A]: 1, 0, or NaN for unknown
+Decisions: TypeAlias = NDArray[np.bool_]  # [N, A]
+Indices: TypeAlias = NDArray[np.intp]

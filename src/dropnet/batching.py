@@ -1,0 +1,50 @@
+"""Cuts a stream of images into batches, and works on several at once, in order."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Done = TypeVar("Done")
+
+BATCH_SIZE = 32
+# Large photos go in small batches, so that all threads get some and results keep coming.
+BATCH_BYTES = 2**20
+_MOST_THREADS = 8  # Each may hold one decoded photo.
+
+
+def usual_threads() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MOST_THREADS)
+
+
+def batches(items: Iterable[Item], size_of: Callable[[Item], int]) -> Iterator[list[Item]]:
+    batch: list[Item] = []
+    size = 0
+    for item in items:
+        batch.append(item)
+        size += size_of(item)
+        if len(batch) == BATCH_SIZE or size >= BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def map_in_order(
+    work: Callable[[Item], Done], items: Iterable[Item], threads: int
+) -> Iterator[Done]:
+    """Unlike `Executor.map`, reads only a little ahead, so memory stays flat."""
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="dropnet")
+    running: deque[Future[Done]] = deque()
+    try:
+        for item in items:
+            running.append(pool.submit(work, item))
+            if len(running) > 2 * threads:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

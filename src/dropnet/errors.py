@@ -1,0 +1,32 @@
+"""The errors that users see."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class DropnetError(Exception):
+    """A job cannot start or go on. The message says what is wrong, where, and what to do."""
+
+
+class CheckFailed(DropnetError):
+    """A job ran, and what it made did not pass its check."""
+
+
+class ImageError(DropnetError):
+    """One image cannot be used. `code` is what its error record carries."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> DropnetError:
+    """The error for a mistyped name, with the nearest ones."""
+    known = list(known)
+    nearest = difflib.get_close_matches(name.lower(), known, n=3)
+    advice = f"Did you mean {' or '.join(nearest)}?" if nearest else f"Known: {', '.join(known)}."
+    return DropnetError(f"There is no {kind} named {name!r}. {advice}")

@@ -1,0 +1,18 @@
+"""Tells the user what to install when an optional dependency is missing."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from dropnet.errors import DropnetError
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Wraps the imports that the extra provides."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise DropnetError(
+            f"This needs the {extra!r} extra ({error.name} is missing). "
+            f'In your clone of dropnet, run: pip install ".[{extra}]"'
+        ) from error

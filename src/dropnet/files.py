@@ -1,0 +1,57 @@
+"""Writing files so that a kill or a full disk leaves the old one whole."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from dropnet.errors import DropnetError
+
+PARTIAL_SUFFIX = ".dropnet-partial"
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Yields a file that replaces `path` once the block has ended without an error."""
+    partial = path.with_name(path.name + PARTIAL_SUFFIX)
+    try:
+        with partial.open("w+b") as file:
+            yield file
+            flush_to_disk(file)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    with atomic_write(path) as file:
+        file.write(content)
+
+
+def flush_to_disk(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+@contextmanager
+def exclusive(lock: Path, guarded: Path) -> Iterator[None]:
+    """Keeps a second process from writing `guarded`. A killed process leaves no lock behind."""
+    import filelock  # Here, since it imports asyncio.
+
+    try:
+        held = filelock.FileLock(lock, timeout=0).acquire()
+    except filelock.Timeout as error:
+        raise DropnetError(f"Another dropnet process is writing {guarded}.") from error
+    with held:
+        yield
+
+
+def sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def path_text(path: str | os.PathLike[str]) -> str:
+    """The path as valid Unicode, which JSON and Parquet need. Other bytes become escapes."""
+    return os.fsencode(path).decode("utf-8", "backslashreplace")

@@ -1,0 +1,154 @@
+"""The one way from an image to a network's input, for training, export, tagging and serving."""
+
+import io
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import BinaryIO, TypeAlias, cast
+
+import cv2
+import numpy as np
+import pillow_heif
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+
+from dropnet.arrays import Pixels
+from dropnet.errors import ImageError
+from dropnet.spec import InputSize
+
+ImageInput: TypeAlias = str | os.PathLike[str] | bytes | bytearray | Image.Image | Pixels
+
+MAX_PIXELS = 80_000_000
+MAX_FILE_BYTES = 512 * 2**20
+SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".heic", ".heif", ".hif"}
+    | {".tif", ".tiff", ".bmp", ".gif", ".ppm", ".pgm"}
+)
+# Pillow knows more formats, and hands some of them to other programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF", "PPM")
+_TURN_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+
+
+def load_crop(image: ImageInput, size: InputSize) -> Pixels:
+    return resize(decode(image), size)
+
+
+def resize(pixels: Pixels, size: InputSize) -> Pixels:
+    """Stretches the whole image to `size`."""
+    shrinks = pixels.shape[0] > size.height or pixels.shape[1] > size.width
+    method = cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR
+    return cast(Pixels, cv2.resize(pixels, (size.width, size.height), interpolation=method))
+
+
+def decode(image: ImageInput, *, bgr: bool = False) -> Pixels:
+    """The image as a viewer shows it: upright, in sRGB, on white. Raises `ImageError`."""
+    if isinstance(image, np.ndarray):
+        _check_size(image.shape[1], image.shape[0])
+        return cast(Pixels, cv2.cvtColor(image, cv2.COLOR_BGR2RGB)) if bgr else image
+    with _as_image_errors():
+        if isinstance(image, Image.Image):
+            return _as_shown(image)
+        with _open_stream(image) as stream, Image.open(stream, formats=_FORMATS) as opened:
+            return _as_shown(opened)
+
+
+def count_pixels(encoded: bytes) -> int:
+    """Width times height, from the header alone. Raises `ImageError`."""
+    with _as_image_errors(), Image.open(_open_stream(encoded), formats=_FORMATS) as opened:
+        return opened.width * opened.height
+
+
+def _open_stream(image: str | os.PathLike[str] | bytes | bytearray) -> BinaryIO:
+    if isinstance(image, bytes | bytearray):
+        _check_length(len(image))
+        return io.BytesIO(image)
+    path = Path(image)
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        if not os.access(path, os.R_OK):
+            raise ImageError("unreadable_image", "You have no permission to read it.")
+        raise ImageError("unreadable_image", "This is a folder or a device, not a file.")
+    _check_length(status.st_size)
+    return path.open("rb")
+
+
+def _check_length(length: int) -> None:
+    if length == 0:
+        raise ImageError("unreadable_image", "The file is empty.")
+    if length > MAX_FILE_BYTES:
+        raise ImageError("image_too_large", f"The file is over {MAX_FILE_BYTES >> 20} MiB.")
+
+
+def _check_size(width: int, height: int) -> None:
+    if width * height == 0:
+        raise ImageError("unreadable_image", f"The image is empty: {width} x {height} pixels.")
+    if width * height > MAX_PIXELS:
+        raise _too_many_pixels()
+
+
+def _too_many_pixels() -> ImageError:
+    return ImageError("image_too_large", f"The image has over {MAX_PIXELS:,} pixels. Shrink it.")
+
+
+@contextmanager
+def _as_image_errors() -> Iterator[None]:
+    try:
+        yield
+    except ImageError:
+        raise
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+        raise _too_many_pixels() from error
+    except FileNotFoundError as error:
+        raise ImageError("file_not_found", "There is no such file.") from error
+    except UnidentifiedImageError as error:
+        message = f"This is not a whole image in a format that we read ({', '.join(_FORMATS)})."
+        raise ImageError("unreadable_image", message) from error
+    except Exception as error:  # Decoders raise nearly every type on damaged data.
+        reason = getattr(error, "strerror", None) or error
+        raise ImageError("unreadable_image", f"The image cannot be read: {reason}") from error
+
+
+def _as_shown(image: Image.Image) -> Pixels:
+    _check_size(*image.size)
+    image.load()  # The TIFF reader turns the image as it loads, and then removes the tag.
+    turn = _TURN_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    profile = image.info.get("icc_profile")
+    if image.mode.startswith("I"):
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    elif image.mode == "F":
+        raise ImageError("unreadable_image", "Its pixels are floats. Save it with 8 or 16 bits.")
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    if image.mode not in ("RGB", "CMYK"):
+        image = image.convert("RGB")
+    if profile and (to_srgb := _srgb_transform(profile, image.mode)):
+        image = to_srgb.apply(image)
+    if image.mode != "RGB":
+        image = image.convert("RGB")
+    return np.asarray(image if turn is None else image.transpose(turn))
+
+
+@lru_cache(maxsize=4)
+def _srgb_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None for sRGB itself, and for a profile that does not fit, which viewers ignore too."""
+    try:
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        if "sRGB" in ImageCms.getProfileDescription(source):
+            return None
+        srgb = ImageCms.createProfile("sRGB")
+        return ImageCms.buildTransform(source, srgb, mode, "RGB", flags=ImageCms.Flags.NOCACHE)
+    except (OSError, ImageCms.PyCMSError):
+        return None

@@ -1,0 +1,61 @@
+"""Finding and opening a model folder."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from dropnet.errors import DropnetError
+from dropnet.files import sha256
+from dropnet.shipped_files import MODELS, shipped_models
+from dropnet.spec import FORMAT_VERSION, ModelSpec, read_document
+
+SPEC_FILE = "spec.json"
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    name: str
+    path: Path
+    spec: ModelSpec
+
+    @classmethod
+    def open(cls, model: str | os.PathLike[str]) -> "ModelFolder":
+        """`model` is a shipped model's name, or a folder. A name always means the shipped one."""
+        shipped = shipped_models()
+        path = MODELS / model if model in shipped else Path(model).expanduser()
+        if (path / "run.json").is_file():
+            raise DropnetError(
+                f"{path} is a run folder. Make a model of it: dropnet export {path} --out MODEL_DIR"
+            )
+        if not (path / SPEC_FILE).is_file():
+            raise DropnetError(
+                f"There is no model {os.fspath(model)!r}. Give a folder that holds {SPEC_FILE}, "
+                f"or a shipped model: {', '.join(shipped)}."
+            )
+        spec = read_document(path / SPEC_FILE, ModelSpec, FORMAT_VERSION)
+        return cls(path.resolve().name, path, spec)
+
+    @property
+    def precisions(self) -> list[str]:
+        """Those whose file passed parity."""
+        parity = self.spec.parity
+        return [name for name in self.spec.files if name in parity and parity[name].passed]
+
+    def graph(self, precision: str) -> bytes:
+        """The ONNX file of that precision, checked against its hash."""
+        if precision not in self.precisions:
+            raise DropnetError(
+                f"The model {self.name} has no {precision} file that passed parity. "
+                f"It has: {', '.join(self.precisions)}."
+            )
+        file = next(file for name, file in self.spec.files.items() if name == precision)
+        path = self.path / file.name
+        if not path.is_file():
+            raise DropnetError(f"{path} is missing. Copy the whole model folder again.")
+        content = path.read_bytes()
+        if sha256(content) != file.sha256:
+            raise DropnetError(
+                f"{path} does not match its hash in {SPEC_FILE}: it is damaged or was replaced. "
+                "Copy or export the model again."
+            )
+        return content

@@ -1,0 +1,71 @@
+"""Result files that survive a kill, and hold one job's results only."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from dropnet.errors import DropnetError
+from dropnet.outputs.ledger import Ledger, ledger_path, open_ledger
+from dropnet.outputs.result_file import ResultFile
+from dropnet.outputs.text import CsvFile, JsonLinesFile
+
+__all__ = ["ResultFile", "open_result_file"]
+
+
+@contextmanager
+def open_result_file(
+    path: Path, attributes: Sequence[str], settings: dict[str, Any], *, restart: bool = False
+) -> Iterator[ResultFile]:
+    """A new file, or the one that a job with equal `settings` left."""
+    kind = _format_of(path)
+    if path.exists() and not ledger_path(path).exists():
+        raise _not_ours(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open_ledger(path) as ledger:
+        file = kind(path, attributes, ledger)
+        if path.exists() and not (ledger.settings and file.recover()):
+            raise _not_ours(path)
+        deleted = ledger.settings and ledger.written.length and not path.exists()
+        if restart or deleted or not ledger.counts()[0]:
+            path.unlink(missing_ok=True)
+            ledger.start(settings)
+            ledger.add(file.header())
+        else:
+            _check_same_job(path, ledger, settings)
+        file.flush()
+        yield file
+        file.finish()
+
+
+def _format_of(path: Path) -> type[ResultFile]:
+    match path.suffix.lower():
+        case ".jsonl":
+            return JsonLinesFile
+        case ".csv":
+            return CsvFile
+        case ".parquet":
+            from dropnet.outputs.parquet import ParquetFile
+
+            return ParquetFile
+    raise DropnetError(f"The output {path} must end in .jsonl, .csv or .parquet.")
+
+
+def _not_ours(path: Path) -> DropnetError:
+    return DropnetError(
+        f"{path} exists, and {ledger_path(path).name} does not show that dropnet left it so. "
+        "Move it away, or choose another output."
+    )
+
+
+def _check_same_job(path: Path, ledger: Ledger, settings: dict[str, Any]) -> None:
+    advice = "Choose another output, or add --restart to replace its results."
+    earlier = ledger.settings or {}
+    if differing := [
+        name for name in earlier | settings if earlier.get(name) != settings.get(name)
+    ]:
+        raise DropnetError(
+            f"{path} is from a job that differs in: {', '.join(differing)}. {advice}"
+        )
+    if changed := ledger.first_changed():
+        raise DropnetError(f"{changed} has changed since it was tagged into {path}. {advice}")

@@ -1,0 +1,148 @@
+"""The record that lies beside a result file and lets a killed job go on.
+
+It is a SQLite file. It holds the job's settings, each image that is done, and a checksum of the
+result file. New rows are committed here first and written to the result file afterwards, so that
+after a kill it is known exactly what the file may hold.
+"""
+
+import json
+import os
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dropnet.errors import DropnetError
+
+FORMAT_VERSION = 1
+SUFFIX = ".progress"
+_APPLICATION_ID = int.from_bytes(b"drop", "big")
+_TABLES = (
+    "job (settings TEXT, written TEXT, announced TEXT)",
+    "images (path BLOB PRIMARY KEY, stamp TEXT, failed INTEGER) WITHOUT ROWID",
+    "pending (chunk BLOB)",
+)
+
+
+class Checksum(NamedTuple):
+    length: int = 0
+    crc: int = 0
+
+
+class Ledger:
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+
+    @property
+    def settings(self) -> dict[str, Any] | None:
+        row = self._database.execute("SELECT settings FROM job").fetchone()
+        return dict(json.loads(row[0])) if row else None
+
+    @property
+    def written(self) -> Checksum:
+        """Of the result file, without the pending chunks."""
+        return Checksum(*json.loads(self._one("SELECT written FROM job")))
+
+    @property
+    def announced(self) -> Checksum | None:
+        """Of the file that was about to replace the result file, with the pending chunks in it."""
+        text = self._one("SELECT announced FROM job")
+        return Checksum(*json.loads(text)) if text else None
+
+    def start(self, settings: dict[str, Any]) -> None:
+        with self._database as database:
+            for table in ("job", "images", "pending"):
+                database.execute(f"DELETE FROM {table}")
+            database.execute("INSERT INTO job VALUES (?, '[0, 0]', NULL)", [json.dumps(settings)])
+
+    def add(self, chunk: bytes, images: Sequence[tuple[str, bool]] = ()) -> None:
+        """images: each one's path, and whether it got an error record."""
+        rows = [(os.fsencode(path), _stamp(path), failed) for path, failed in images]
+        with self._database as database:
+            database.executemany("INSERT INTO images VALUES (?, ?, ?)", rows)
+            database.execute("INSERT INTO pending VALUES (?)", [chunk])
+
+    def pending(self) -> Iterator[bytes]:
+        return (
+            row[0] for row in self._database.execute("SELECT chunk FROM pending ORDER BY rowid")
+        )
+
+    def announce(self, checksum: Checksum) -> None:
+        with self._database as database:
+            database.execute("UPDATE job SET announced = ?", [json.dumps(checksum)])
+
+    def settle(self, checksum: Checksum) -> None:
+        """Notes that the result file now holds the pending chunks."""
+        with self._database as database:
+            database.execute("UPDATE job SET written = ?, announced = NULL", [json.dumps(checksum)])
+            database.execute("DELETE FROM pending")
+
+    def has(self, path: str) -> bool:
+        return bool(self._one("SELECT count(*) FROM images WHERE path = ?", os.fsencode(path)))
+
+    def counts(self) -> tuple[int, int]:
+        """All rows, and the error records among them."""
+        rows, failed = self._database.execute("SELECT count(*), sum(failed) FROM images").fetchone()
+        return rows, failed or 0
+
+    def first_changed(self) -> str | None:
+        """An image whose row is out of date. One that is gone keeps its row."""
+        for path, stamp in self._database.execute("SELECT path, stamp FROM images"):
+            if _stamp(path) not in (stamp, None):
+                return os.fsdecode(path)
+        return None
+
+    def _one(self, query: str, *values: object) -> Any:
+        return self._database.execute(query, values).fetchone()[0]
+
+
+def ledger_path(result_file: Path) -> Path:
+    return result_file.with_name(result_file.name + SUFFIX)
+
+
+@contextmanager
+def open_ledger(result_file: Path) -> Iterator[Ledger]:
+    """Holds the ledger for this process alone."""
+    path = ledger_path(result_file)
+    database = None
+    try:
+        database = sqlite3.connect(path.absolute(), timeout=0)
+        database.execute("PRAGMA locking_mode = EXCLUSIVE")
+        _prepare(database, path)
+        yield Ledger(database)
+    except sqlite3.DatabaseError as error:
+        if "locked" in str(error):
+            raise DropnetError(f"Another dropnet process is writing {result_file}.") from error
+        raise DropnetError(f"{path}: {error}.") from error
+    finally:
+        if database:
+            database.close()
+
+
+def _prepare(database: sqlite3.Connection, path: Path) -> None:
+    def pragma(name: str) -> int:
+        return int(database.execute(f"PRAGMA {name}").fetchone()[0])
+
+    if pragma("page_count") == 0:
+        database.execute("PRAGMA auto_vacuum = FULL")
+    with database:
+        database.execute("BEGIN EXCLUSIVE")
+        if pragma("application_id") == _APPLICATION_ID:
+            if pragma("user_version") > FORMAT_VERSION:
+                raise DropnetError(f"A newer dropnet wrote {path}. Upgrade dropnet.")
+        elif database.execute("SELECT * FROM sqlite_master").fetchone():
+            raise DropnetError(f"{path} is in the way, and is not ours. Choose another output.")
+        else:
+            database.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+            database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+            for table in _TABLES:
+                database.execute(f"CREATE TABLE {table}")
+
+
+def _stamp(path: str | bytes) -> str | None:
+    try:
+        status = os.stat(path)  # noqa: PTH116 (a Path object costs more than the call)
+    except OSError:
+        return None
+    return f"{status.st_size} {status.st_mtime_ns}"

@@ -1,0 +1,61 @@
+"""Parquet, which is readable only when whole. Its rows wait in the ledger until the job ends."""
+
+import io
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from dropnet.files import atomic_write
+from dropnet.outputs.result_file import ResultFile, read_checksum
+
+_ROWS_IN_GROUP = 8192
+
+
+class ParquetFile(ResultFile):
+    def recover(self) -> bool:
+        with self.path.open("rb") as file:
+            found = read_checksum(file)
+        if found == self.ledger.announced:
+            self.ledger.settle(found)
+        return found == self.ledger.written
+
+    def flush(self) -> None:
+        pass
+
+    def finish(self) -> None:
+        if self.path.exists() and not any(self.ledger.pending()):
+            return
+        schema = self._schema()
+        with atomic_write(self.path) as file:
+            with pq.ParquetWriter(file, schema, compression="zstd") as writer:
+                for rows in self._row_groups(schema):
+                    writer.write(rows)
+            file.seek(0)
+            checksum = read_checksum(file)
+            self.ledger.announce(checksum)
+        self.ledger.settle(checksum)
+
+    def _row_groups(self, schema: Any) -> Iterator[Any]:
+        if self.ledger.written.length:
+            with self.path.open("rb") as earlier:
+                yield from pq.ParquetFile(earlier).iter_batches(_ROWS_IN_GROUP)
+        lines = (line for chunk in self.ledger.pending() for line in io.BytesIO(chunk))
+        while records := [msgspec.json.decode(line) for line in islice(lines, _ROWS_IN_GROUP)]:
+            yield pa.RecordBatch.from_pylist(records, schema)
+
+    def _schema(self) -> Any:
+        reason = pa.struct({"code": pa.string(), "message": pa.string()})
+        return pa.schema(
+            {
+                "source": pa.string(),
+                "tags": pa.list_(pa.string()),
+                "vector": pa.list_(pa.int8()),
+                "scores": pa.struct({name: pa.float64() for name in self.attributes}),
+                "withheld": reason,
+                "error": reason,
+            }
+        )

@@ -1,0 +1,46 @@
+"""What the result formats share."""
+
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+from dropnet.outputs.ledger import Checksum, Ledger
+from dropnet.results import Result, json_lines
+
+
+class ResultFile(ABC):
+    """Moves rows from a ledger's pending chunks into the file."""
+
+    def __init__(self, path: Path, attributes: Sequence[str], ledger: Ledger) -> None:
+        self.path, self.attributes, self.ledger = path, attributes, ledger
+
+    def header(self) -> bytes:
+        return b""
+
+    def encode(self, results: list[Result]) -> bytes:
+        return json_lines(results)
+
+    @abstractmethod
+    def recover(self) -> bool:
+        """Tidies up after a kill. False, with nothing touched, if we did not write this file."""
+
+    @abstractmethod
+    def flush(self) -> None:
+        """Called after each chunk."""
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Called after the last chunk."""
+
+
+def read_checksum(file: BinaryIO, limit: float = float("inf")) -> Checksum:
+    checksum = Checksum()
+    while block := file.read(int(min(2**20, limit - checksum.length))):
+        checksum = extended(checksum, block)
+    return checksum
+
+
+def extended(checksum: Checksum, block: bytes) -> Checksum:
+    return Checksum(checksum.length + len(block), zlib.crc32(block, checksum.crc))

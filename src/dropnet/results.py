@@ -1,0 +1,36 @@
+"""The result record, which is the same in Python, JSON Lines and REST."""
+
+from typing import Any, cast
+
+import msgspec
+from msgspec import Struct
+
+
+class Reason(Struct, frozen=True):
+    code: str
+    message: str
+
+
+class Result(Struct, frozen=True, omit_defaults=True):
+    """One image's result. With an `error`, it has no tags, vector or scores."""
+
+    source: str
+    tags: list[str] | None = None
+    vector: list[int] | None = None  # in the model's attribute order, like `scores`
+    scores: dict[str, float] | None = None
+    withheld: Reason | None = None  # why a readable image has no tags
+    error: Reason | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """The record as JSON has it."""
+        return cast(dict[str, Any], msgspec.to_builtins(self))
+
+    def __getitem__(self, key: str) -> Any:
+        return self.to_dict()[key]
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.to_dict()
+
+
+def json_lines(results: list[Result]) -> bytes:
+    return msgspec.json.Encoder().encode_lines(results)

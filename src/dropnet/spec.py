@@ -1,0 +1,124 @@
+"""`spec.json`: all that a program must know to use a model."""
+
+from pathlib import Path
+from typing import Annotated, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from dropnet.errors import DropnetError
+
+FORMAT_VERSION = 1
+THRESHOLD_SETS = ("f1", "accuracy", "balanced")
+
+Probability = Annotated[float, Meta(ge=0, le=1)]
+Side = Annotated[int, Meta(ge=16, le=1024)]
+FileName = Annotated[str, Meta(pattern=r"^\w[\w.-]*$")]
+Document = TypeVar("Document")
+
+
+class InputSize(Struct, frozen=True, forbid_unknown_fields=True):
+    height: Side
+    width: Side
+
+
+class Vocabulary(Struct, frozen=True):
+    """The attributes in output order, and the groups in which at most one is true."""
+
+    attributes: Annotated[tuple[str, ...], Meta(min_length=1)]
+    groups: dict[str, tuple[str, ...]]
+
+    def __post_init__(self) -> None:
+        if len(set(self.attributes)) < len(self.attributes):
+            raise ValueError("an attribute is named twice")
+        members = [name for group in self.groups.values() for name in group]
+        if len(set(members)) < len(members) or not set(members) <= set(self.attributes):
+            raise ValueError("each member of a group must be an attribute, and in no other group")
+
+
+class ModelFile(Struct, frozen=True):
+    name: FileName
+    sha256: str
+
+
+class Parity(Struct, frozen=True, omit_defaults=True):
+    """How one precision compared with its reference, at the worst of the batch sizes."""
+
+    passed: bool
+    reference: str
+    crops: int
+    batch_sizes: tuple[int, ...]
+    max_score_difference: float | None  # None if a score was not a number
+    agreement: dict[str, float] = {}  # percent of equal decisions, by threshold set
+    points_lost: dict[str, float] = {}  # of each threshold set's own metric
+    failure: str | None = None
+
+    def summary(self) -> str:
+        if not self.passed:
+            return f"failed: {self.failure}"
+        if not self.agreement:
+            return f"scores within {self.max_score_difference:.1e} of {self.reference}"
+        lost = max([0.0, *self.points_lost.values()])
+        return f"{min(self.agreement.values()):.2f}% of decisions equal to {self.reference}" + (
+            f", at most {lost:.2f} points lost" if self.points_lost else ""
+        )
+
+
+class DataSource(Struct, frozen=True):
+    name: str
+    credit: str
+    terms: str
+
+
+class Provenance(Struct, frozen=True):
+    data: tuple[DataSource, ...]
+    training_crops: int
+    validation_crops: int
+    backbone: str
+    pretrained: bool
+    loss: str
+    epochs: int
+    dropnet_version: str
+
+
+class ModelSpec(Vocabulary, frozen=True):
+    format_version: int
+    input_size: InputSize
+    thresholds: dict[str, dict[str, Probability]]  # set, then attribute
+    files: dict[Literal["fp32", "int8"], ModelFile]
+    parity: dict[str, Parity]
+    provenance: Provenance
+    terms: str
+    # The lowest and highest value to represent in 8 bits, by tensor of model.onnx.
+    activation_ranges: dict[str, tuple[float, float]]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if "fp32" not in self.files:
+            raise ValueError("it lists no fp32 file")
+        for name in THRESHOLD_SETS:
+            if set(self.thresholds.get(name, ())) != set(self.attributes):
+                raise ValueError(f"the threshold set {name!r} needs one value for each attribute")
+
+
+class _Versioned(Struct):
+    format_version: Annotated[int, Meta(ge=1)]
+
+
+def read_document(path: Path, kind: type[Document], newest_version: int) -> Document:
+    """Reads a JSON file that has a `format_version`, and refuses a newer or a damaged one."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        version = msgspec.json.decode(text, type=_Versioned).format_version
+        if version > newest_version:
+            raise DropnetError(
+                f"{path} has format version {version}, and this dropnet reads up to "
+                f"{newest_version}. Upgrade dropnet."
+            )
+        return msgspec.json.decode(text, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise DropnetError(f"{path} is damaged: {error}. Restore it from a copy.") from error
+
+
+def document_bytes(document: Struct) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(document), indent=2) + b"\n"

@@ -1,0 +1,169 @@
+"""`Tagger`: images in, result records out."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain, compress
+
+import numpy as np
+from PIL import Image
+
+from dropnet.arrays import Pixels, Scores
+from dropnet.batching import batches, map_in_order, usual_threads
+from dropnet.errors import DropnetError, ImageError
+from dropnet.files import path_text
+from dropnet.images import ImageInput, decode, resize
+from dropnet.model_folder import ModelFolder
+from dropnet.results import Reason, Result
+from dropnet.runners import open_runner
+from dropnet.thresholds import DecisionRule, rounded
+
+MIN_SIDE = 12
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """An image as the network takes it, or why there is none."""
+
+    source: str
+    crop: Pixels | None = None
+    withheld: Reason | None = None
+    error: Reason | None = None
+
+
+class Tagger:
+    """Tags crops with one model. Threads may share it.
+
+    `model` is a shipped name or a model folder. `thresholds` names a threshold set, and
+    `overrides` replaces single thresholds of it, as in `{"hat": 0.7}`.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        thresholds: str = "f1",
+        overrides: Mapping[str, float] | None = None,
+        device: str = "auto",
+        precision: str = "auto",
+        threads: int | None = None,
+    ) -> None:
+        if threads is not None and threads < 1:
+            raise DropnetError(f"threads must be at least 1, not {threads}.")
+        self.model = ModelFolder.open(model)
+        self.attributes = self.model.spec.attributes
+        self.rule = DecisionRule.choose(self.model.spec, thresholds, overrides)
+        self.runner = open_runner(self.model, device, precision)
+        self.device, self.precision = self.runner.device, self.runner.precision
+        self.threads = threads or usual_threads()
+        self._check_graph()
+
+    def tag(self, images: Iterable[ImageInput], *, bgr: bool = False) -> list[Result]:
+        """One result for each image, in order. One that cannot be read gets an error record.
+
+        An image is a path, an encoded file's bytes, a PIL image, or a uint8 [H, W, 3] array in
+        RGB order. `bgr=True` says that arrays are in OpenCV's order.
+        """
+        return list(self.stream(images, bgr=bgr))
+
+    def stream(self, images: Iterable[ImageInput], *, bgr: bool = False) -> Iterator[Result]:
+        """Like `tag`, but yields results as they come, in constant memory."""
+        if isinstance(images, str | bytes | bytearray | os.PathLike | Image.Image) or (
+            isinstance(images, np.ndarray) and images.ndim < 4 and images.dtype == np.uint8
+        ):
+            raise TypeError("Give a list of images. For one image: tagger.tag([image])[0]")
+
+        def tag_batch(batch: list[tuple[str, ImageInput | Prepared]]) -> list[Result]:
+            prepared = [
+                image if isinstance(image, Prepared) else self.prepare(source, image, bgr=bgr)
+                for source, image in batch
+            ]
+            return self.results(prepared, self.score(prepared), self.rule)
+
+        named = (self._take(index, image, bgr) for index, image in enumerate(images))
+        cut = batches(named, lambda item: _encoded_size(item[1]))
+        return chain.from_iterable(map_in_order(tag_batch, cut, self.threads))
+
+    def prepare(self, source: str, image: ImageInput, *, bgr: bool = False) -> Prepared:
+        try:
+            pixels = decode(image, bgr=bgr)
+        except ImageError as error:
+            return Prepared(source, error=Reason(error.code, error.message))
+        return Prepared(source, resize(pixels, self.model.spec.input_size), _too_small(pixels))
+
+    def score(self, prepared: Sequence[Prepared]) -> Scores:
+        """One row for each item that has a crop."""
+        crops = [item.crop for item in prepared if item.crop is not None]
+        return self.runner(np.stack(crops)) if crops else np.empty((0, len(self.attributes)))
+
+    def results(
+        self, prepared: Sequence[Prepared], scores: Scores, rule: DecisionRule
+    ) -> list[Result]:
+        names = self.attributes
+        rows = zip(rounded(scores).tolist(), rule.decide(scores).astype(int).tolist(), strict=True)
+        results = []
+        for item in prepared:
+            if item.error:
+                results.append(Result(item.source, error=item.error))
+                continue
+            values, vector = next(rows)
+            if item.withheld:
+                vector = [0] * len(names)
+            tags, by_name = list(compress(names, vector)), dict(zip(names, values, strict=True))
+            results.append(Result(item.source, tags, vector, by_name, item.withheld))
+        return results
+
+    def _take(self, index: int, image: ImageInput, bgr: bool) -> tuple[str, ImageInput | Prepared]:
+        """Names an image. What its owner may reuse or close after yielding it is read at once."""
+        if isinstance(image, str | os.PathLike):
+            return path_text(image), image
+        source = f"images[{index}]"
+        if isinstance(image, bytes | bytearray):
+            return source, bytes(image)
+        _check_decoded(source, image)
+        return source, self.prepare(source, image, bgr=bgr)
+
+    def _check_graph(self) -> None:
+        size = self.model.spec.input_size
+        problem = f"The graph in {self.model.path} does not fit its spec.json"
+        try:
+            scores = self.runner(np.zeros((1, size.height, size.width, 3), np.uint8))
+        except DropnetError:
+            raise
+        except Exception as error:  # ONNX Runtime's errors share no base class.
+            raise DropnetError(f"{problem}: {error}") from error
+        if scores.shape != (1, len(self.attributes)):
+            raise DropnetError(
+                f"{problem}: it gives {scores.shape[-1]} scores for {len(self.attributes)} names."
+            )
+
+
+def _check_decoded(source: str, image: object) -> None:
+    if isinstance(image, Image.Image):
+        return
+    if not isinstance(image, np.ndarray):
+        raise TypeError(
+            f"{source} is a {type(image).__name__}. Give a path, bytes, a PIL image or an array."
+        )
+    if image.dtype != np.uint8:
+        raise TypeError(f"{source} has the type {image.dtype}. Give uint8 values from 0 to 255.")
+    if image.ndim != 3 or image.shape[2] != 3:
+        raise ValueError(f"{source} has the shape {image.shape}. Give [height, width, 3].")
+
+
+def _too_small(pixels: Pixels) -> Reason | None:
+    height, width, _ = pixels.shape
+    if min(height, width) >= MIN_SIDE:
+        return None
+    return Reason(
+        "too_small",
+        f"At {width} x {height} pixels it cannot be judged: a side is under {MIN_SIDE}.",
+    )
+
+
+def _encoded_size(image: ImageInput | Prepared) -> int:
+    if isinstance(image, str | os.PathLike):
+        with suppress(OSError, ValueError):  # Decoding reports it.
+            return os.stat(image).st_size  # noqa: PTH116 (a Path object costs more than the call)
+    return len(image) if isinstance(image, bytes) else 0

@@ -1,0 +1,76 @@
+"""Finds the images under the paths that the user gave, in a fixed order."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from dropnet.errors import DropnetError
+from dropnet.images import SUFFIXES
+
+_SUFFIXES = tuple(SUFFIXES)
+
+
+class ImageWalk:
+    """Yields each image's path once, however the paths overlap or folders link to each other.
+
+    A file that was named is always tried. In folders, files without an image's suffix, macOS's
+    `._` files and hidden folders are counted in `skipped`.
+    """
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        if missing := [path for path in paths if not os.path.lexists(path)]:
+            raise DropnetError(f"There is no file or folder {missing[0]}.")
+        self.paths = paths
+        self.skipped = 0
+        self._walked: set[Path] = set()
+        self._named: set[tuple[Path, str]] = set()
+
+    def __iter__(self) -> Iterator[str]:
+        self.skipped, self._walked, self._named = 0, set(), set()
+        for path in self.paths:
+            if path.is_dir():
+                yield from self._walk(path)
+                continue
+            folder = path.parent.resolve()
+            found_before = folder in self._walked and _is_image_name(path.name)
+            if not found_before and (folder, path.name) not in self._named:
+                self._named.add((folder, path.name))
+                yield str(path)
+
+    def _walk(self, folder: Path) -> Iterator[str]:
+        real = folder.resolve()
+        if real in self._walked:
+            return
+        self._walked.add(real)
+        images, folders = [], []
+        try:
+            with os.scandir(folder) as entries:
+                for entry in entries:
+                    if _is_folder(entry):
+                        folders.append(entry.name)
+                    elif _is_image_name(entry.name):
+                        images.append(entry.name)
+                    else:
+                        self.skipped += 1
+        except OSError:
+            yield str(folder)  # Opening it as an image gives the error record.
+            return
+        images.sort()
+        prefix = str(folder / "_")[:-1]
+        yield from (prefix + name for name in images if (real, name) not in self._named)
+        for name in sorted(folders):
+            if name.startswith("."):
+                self.skipped += 1
+            else:
+                yield from self._walk(folder / name)
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # A link to itself, or into a closed folder.
+        return False
+
+
+def _is_image_name(name: str) -> bool:
+    return name.lower().endswith(_SUFFIXES) and not name.startswith("._")
