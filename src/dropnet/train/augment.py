@@ -1,0 +1,59 @@
+"""Random changes to a whole batch at once, on its device. None of them changes a hue."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dropnet.train.recipe import Augmentation
+
+
+def augment(pixels: Tensor, settings: Augmentation) -> Tensor:
+    """pixels: float [N, 3, H, W], from 0 to 255."""
+    pixels = _move(pixels, settings)
+    if settings.light:
+        pixels = _relight(pixels, settings.light)
+    if settings.erase:
+        pixels = _erase(pixels, settings.erase)
+    return pixels
+
+
+def _spread(pixels: Tensor, limit: float) -> Tensor:
+    """One value from -limit to limit for each crop."""
+    return (torch.rand(len(pixels), device=pixels.device) * 2 - 1) * limit
+
+
+def _move(pixels: Tensor, settings: Augmentation) -> Tensor:
+    _, _, height, width = pixels.shape
+    scale = 1 + _spread(pixels, settings.zoom)
+    x_scale = scale * (1 + _spread(pixels, settings.zoom / 2))
+    if settings.mirror:
+        x_scale = torch.where(_spread(pixels, 1) < 0, -x_scale, x_scale)
+    angle = _spread(pixels, math.radians(settings.rotation))
+    cos, sin = angle.cos(), angle.sin()
+    # The grid runs from -1 to 1 on both axes, whatever the crop's shape.
+    x_row = [x_scale * cos, -scale * sin * height / width, _spread(pixels, 2 * settings.shift)]
+    y_row = [x_scale * sin * width / height, scale * cos, _spread(pixels, 2 * settings.shift)]
+    matrices = torch.stack(x_row + y_row, dim=1).view(-1, 2, 3)
+    grid = functional.affine_grid(matrices, list(pixels.shape), align_corners=False)
+    return functional.grid_sample(pixels, grid, padding_mode="border", align_corners=False)
+
+
+def _relight(pixels: Tensor, limit: float) -> Tensor:
+    brightness, contrast = (1 + _spread(pixels, limit).view(-1, 1, 1, 1) for _ in range(2))
+    mean = pixels.mean(dim=(1, 2, 3), keepdim=True)
+    return (pixels * (contrast * brightness) + mean * (1 - contrast) * brightness).clamp(0, 255)
+
+
+def _erase(pixels: Tensor, share: float) -> Tensor:
+    """Hides a rectangle in `share` of the crops, as something in front of a person would."""
+
+    def band(length: int) -> Tensor:
+        places = torch.linspace(-1, 1, length, device=pixels.device)
+        reach = 0.3 + _spread(pixels, 0.15)
+        return (places - _spread(pixels, 1)[:, None]).abs() < reach[:, None]
+
+    chosen = (_spread(pixels, 1).abs() < share).view(-1, 1, 1)
+    hidden = chosen & band(pixels.shape[2])[:, :, None] & band(pixels.shape[3])[:, None, :]
+    return pixels.masked_fill(hidden[:, None], 127)

@@ -1,0 +1,64 @@
+"""DropNet: a backbone from timm, with one output for each attribute."""
+
+from typing import Any
+
+import timm
+import torch
+from torch import Tensor, nn
+
+from dropnet.errors import DropnetError
+from dropnet.train.noise import add_training_noise
+from dropnet.train.recipe import Recipe
+
+
+class DropNet(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, recipe: Recipe, attributes: int, *, pretrained: bool = False) -> None:
+        super().__init__()
+        self.backbone = _backbone(recipe, attributes, pretrained)
+        add_training_noise(self.backbone, recipe.augmentation.noise)
+        for name in ("mean", "std"):
+            values = torch.tensor(self.backbone.pretrained_cfg[name])
+            self.register_buffer(name, 255 * values.view(1, 3, 1, 1))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        """pixels: float [N, 3, H, W], RGB from 0 to 255. Returns logits [N, A]."""
+        logits: Tensor = self.backbone((pixels - self.mean) / self.std)
+        return logits
+
+    @torch.no_grad()
+    def start_at(self, prior_logits: Tensor) -> None:
+        """Makes the first scores the priors, so that early steps do not wreck the backbone."""
+        classifier = self.backbone.get_classifier()
+        if isinstance(classifier, nn.Linear) and classifier.bias is not None:
+            nn.init.normal_(classifier.weight, std=0.01)
+            classifier.bias.copy_(prior_logits)
+
+    def load(self, weights: dict[str, Tensor], origin: object) -> None:
+        try:
+            self.load_state_dict(weights, strict=True)
+        except RuntimeError as error:
+            raise DropnetError(f"{origin} does not fit the run's network. {error}") from error
+
+
+def as_pixels(crops: Tensor) -> Tensor:
+    """From uint8 [N, H, W, 3] to the network's input."""
+    return crops.float().permute(0, 3, 1, 2)
+
+
+def _backbone(recipe: Recipe, attributes: int, pretrained: bool) -> Any:
+    name = recipe.backbone.removeprefix("timm/")
+    # Also keeps a run folder from naming a hub repository or a local path.
+    if not timm.is_model(name) or ":" in name:
+        raise DropnetError(f"timm has no backbone named {name!r}. Try resnet18 or resnet50.")
+    try:
+        return timm.create_model(
+            name, pretrained=pretrained, num_classes=attributes, drop_rate=recipe.dropout
+        )
+    except Exception as error:  # The hub's client raises its own types.
+        raise DropnetError(
+            f"The backbone {name} cannot be loaded: {error}\nPretrained weights come from "
+            "huggingface.co. To start without them, set pretrained = false in the recipe."
+        ) from error

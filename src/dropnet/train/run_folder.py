@@ -1,0 +1,85 @@
+"""A run folder: what training leaves, and export reads."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from zipfile import BadZipFile
+
+import numpy as np
+from msgspec import Struct
+
+from dropnet.arrays import Crops, Labels
+from dropnet.calibration import Calibration
+from dropnet.errors import DropnetError
+from dropnet.files import PARTIAL_SUFFIX, atomic_write, write_atomically
+from dropnet.spec import InputSize, Provenance, Vocabulary, document_bytes, read_document
+from dropnet.train.recipe import Recipe
+
+FORMAT_VERSION = 1
+RUN_FILE = "run.json"
+CHECKPOINT_FILE = "checkpoint.pt"
+WEIGHTS_FILE = "weights.safetensors"
+SAMPLES_FILE = "samples.npz"
+LOCK_FILE = ".lock"
+
+
+class Epoch(Struct, frozen=True):
+    training_loss: float
+    validation_loss: float
+    dropped_share: float  # of the known training labels
+
+
+class Outcome(Struct, frozen=True):
+    history: tuple[Epoch, ...]
+    calibration: Calibration
+    thresholds: dict[str, dict[str, float]]
+
+
+class Run(Struct, frozen=True):
+    format_version: int
+    recipe: Recipe
+    vocabulary: Vocabulary
+    input_size: InputSize
+    provenance: Provenance
+    data_sha256: str
+    outcome: Outcome | None = None  # None until training has ended
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Real crops that travel with the run, so that export needs no data set."""
+
+    training_crops: Crops
+    validation_crops: Crops
+    validation_labels: Labels
+
+
+def read_run(folder: Path) -> Run:
+    if not (folder / RUN_FILE).is_file():
+        raise DropnetError(f"{folder} is not a run folder: it has no {RUN_FILE}.")
+    return read_document(folder / RUN_FILE, Run, FORMAT_VERSION)
+
+
+def write_run(folder: Path, run: Run) -> None:
+    write_atomically(folder / RUN_FILE, document_bytes(run))
+
+
+def check_usable(folder: Path) -> None:
+    """Training writes only into a new folder, an empty one, or a run folder."""
+    if not folder.exists() or (folder / RUN_FILE).is_file():
+        return
+    leftovers = {LOCK_FILE, RUN_FILE + PARTIAL_SUFFIX}
+    if not folder.is_dir() or any(path.name not in leftovers for path in folder.iterdir()):
+        raise DropnetError(f"{folder} exists and is not a run folder. Choose another --out.")
+
+
+def read_samples(folder: Path) -> Samples:
+    try:
+        with np.load(folder / SAMPLES_FILE) as arrays:
+            return Samples(**arrays)
+    except (BadZipFile, EOFError, TypeError, ValueError) as error:
+        raise DropnetError(f"{folder / SAMPLES_FILE} is damaged: {error}.") from error
+
+
+def write_samples(folder: Path, samples: Samples) -> None:
+    with atomic_write(folder / SAMPLES_FILE) as file:
+        np.savez(file, **vars(samples))
