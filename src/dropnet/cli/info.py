@@ -1,0 +1,46 @@
+from typing import Annotated
+
+from typer import Argument, Option
+
+from dropnet.cli.console import console, printable, table
+from dropnet.cli.options import AsJson
+
+
+def info(
+    models: Annotated[
+        list[str] | None, Argument(help="Shipped names or model folders. Default: all shipped.")
+    ] = None,
+    model: Annotated[list[str] | None, Option("--model", "-m", help="The same.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a model's attributes, thresholds, files and terms."""
+    import msgspec
+
+    from dropnet.model_folder import ModelFolder
+    from dropnet.shipped_files import shipped_models
+    from dropnet.spec import THRESHOLD_SETS
+
+    for name in [*(models or ()), *(model or ())] or shipped_models():
+        folder = ModelFolder.open(name)
+        spec = folder.spec
+        for precision in folder.precisions:
+            folder.graph(precision)  # Raises if the file is damaged.
+        if as_json:
+            print(msgspec.json.encode(spec).decode())
+            continue
+        shown, trained = console(), spec.provenance
+        lines = [
+            f"{folder.name} ({folder.path})",
+            f"Input: {spec.input_size.height} high, {spec.input_size.width} wide",
+            f"Network: {trained.backbone}, {trained.epochs} epochs, {trained.loss} loss",
+            *(f"Data: {source.name} ({source.credit})" for source in trained.data),
+            f"Terms: {spec.terms}",
+            *(f"Parity of {key}: {parity.summary()}" for key, parity in spec.parity.items()),
+        ]
+        shown.print(printable("\n".join(lines)))
+        groups = {member: group for group, members in spec.groups.items() for member in members}
+        attributes = table("Attribute", "Group", numbers=THRESHOLD_SETS)
+        for attribute in spec.attributes:
+            values = (f"{spec.thresholds[key][attribute]:.3f}" for key in THRESHOLD_SETS)
+            attributes.add_row(printable(attribute), printable(groups.get(attribute, "")), *values)
+        shown.print(attributes)

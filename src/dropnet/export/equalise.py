@@ -1,0 +1,135 @@
+"""Evens out channels so that 8 bits suit them all, without changing what the graph computes.
+
+A tensor has one 8-bit scale for all its channels, so a quiet channel beside a loud one loses most
+of its bits. Dividing a convolution's output channel by s, and multiplying the weights that read it
+by s, changes no result, also across ReLUs, pooling and sums (after Nagel et al. 2019). In the same
+way, a channel's mean can move into its readers' biases.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from dropnet.arrays import Crops, Floats
+from dropnet.export.inspection import Wiring, tensor_values
+
+# Each of these gives f(x / s) = f(x) / s, channel by channel.
+_SCALE_FREE = ("Relu", "Add", "MaxPool", "AveragePool", "GlobalAveragePool", "ReduceMean")
+_QUIETEST = 0.05  # of the loudest channel. A channel that is dead in the sample may yet fire.
+
+
+@dataclass(frozen=True)
+class _Stream:
+    """Tensors that share their channels, and the convolutions at their ends."""
+
+    tensors: list[str]
+    writers: list[onnx.NodeProto]
+    readers: list[onnx.NodeProto]
+
+
+def equalised(model: onnx.ModelProto, crops: Crops) -> onnx.ModelProto:
+    model = _with_shortcut_scales(model)
+    wiring = Wiring(model)
+    streams = list(_streams(model, wiring))
+
+    linear = [stream for stream in streams if _can_shift(wiring, stream)]
+    means = _channel_means(model, linear, crops, lambda values: values)
+    for stream in linear:
+        _shift(wiring, stream, means)
+
+    # A channel's loudness is its 8-norm, which is near its peak, but steadier.
+    powers = _channel_means(model, streams, crops, lambda x: np.square(np.square(np.square(x))))
+    for stream in streams:
+        # What a ReLU is about to cut off is never stored in 8 bits.
+        stored = [powers[name] for name in stream.tensors if not wiring.feeds_only_relu(name)]
+        shares = np.mean([power / power.max().clip(min=1e-200) for power in stored], axis=0)
+        _rescale(wiring, stream, (shares ** (1 / 8)).clip(min=_QUIETEST))
+    return model
+
+
+def _with_shortcut_scales(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Puts an identity convolution on each shortcut, so that each block gets its own scales."""
+    result = copy.deepcopy(model)
+    del result.graph.node[:]
+    wiring = Wiring(model)
+    for node in map(copy.deepcopy, model.graph.node):
+        shortcuts = [name for name in node.input if len(wiring.consumers[name]) > 1]
+        producers = [wiring.producer[name] for name in node.input if name in wiring.producer]
+        branch = next(filter(wiring.owns_weights, producers), None)
+        if node.op_type == "Add" and len(producers) == 2 and len(shortcuts) == 1 and branch:
+            name, channels = f"{node.output[0]}.shortcut", len(wiring.get(branch.input[2]))
+            weight = numpy_helper.from_array(np.ones((channels, 1, 1, 1), "f4"), f"{name}.weight")
+            bias = numpy_helper.from_array(np.zeros(channels, "f4"), f"{name}.bias")
+            inputs = [shortcuts[0], weight.name, bias.name]
+            result.graph.initializer.extend([weight, bias])
+            result.graph.node.append(
+                helper.make_node("Conv", inputs, [name], name, group=channels, kernel_shape=(1, 1))
+            )
+            node.input[list(node.input).index(shortcuts[0])] = name
+        result.graph.node.append(node)
+    return result
+
+
+def _streams(model: onnx.ModelProto, wiring: Wiring) -> Iterator[_Stream]:
+    seen: set[str] = set()
+    for start in (node.output[0] for node in model.graph.node if node.op_type == "Conv"):
+        if start in seen:
+            continue
+        stream = _Stream([start], [], [])
+        for tensor in stream.tensors:  # Grows as it goes.
+            ends = [(wiring.producer.get(tensor, onnx.NodeProto()), stream.writers)]
+            ends += [(node, stream.readers) for node in wiring.consumers[tensor]]
+            for node, side in ends:
+                if node.op_type in _SCALE_FREE and not wiring.reduces_channels(node):
+                    joined = [*node.input[: 2 if node.op_type == "Add" else 1], node.output[0]]
+                    stream.tensors.extend(name for name in joined if name not in stream.tensors)
+                else:
+                    side.append(node)
+        seen.update(stream.tensors)
+        if stream.readers and all(map(wiring.owns_weights, stream.writers + stream.readers)):
+            yield stream
+
+
+def _channel_means(
+    model: onnx.ModelProto, streams: Sequence[_Stream], crops: Crops, of: Callable[[Floats], Floats]
+) -> dict[str, Floats]:
+    means: dict[str, Floats] = {}
+    for batch in tensor_values(model, [name for s in streams for name in s.tensors], crops):
+        for name, values in batch.items():
+            by_place = values.astype(np.float64).reshape(*values.shape[:2], -1)
+            total = of(by_place).mean(axis=2).sum(axis=0)
+            means[name] = means.get(name, 0) + total / len(crops)
+    return means
+
+
+def _can_shift(wiring: Wiring, stream: _Stream) -> bool:
+    """A ReLU, or a reader's padding with zeros, would notice a shift."""
+    pads = (a.ints for reader in stream.readers for a in reader.attribute if a.name == "pads")
+    linear = all(wiring.producer[name].op_type in ("Conv", "Add") for name in stream.tensors)
+    return linear and not any(map(any, pads))
+
+
+def _shift(wiring: Wiring, stream: _Stream, means: dict[str, Floats]) -> None:
+    for writer in stream.writers:
+        wiring.set(writer.input[2], wiring.get(writer.input[2]) - means[writer.output[0]])
+    for reader in stream.readers:
+        lost = _by_input(wiring.get(reader.input[1]), means[reader.input[0]]).sum(axis=(1, 2, 3))
+        wiring.set(reader.input[2], wiring.get(reader.input[2]) + lost)
+
+
+def _rescale(wiring: Wiring, stream: _Stream, scales: Floats) -> None:
+    for reader in stream.readers:
+        wiring.set(reader.input[1], _by_input(wiring.get(reader.input[1]), scales))
+    for name in (name for writer in stream.writers for name in writer.input[1:]):
+        wiring.set(name, (wiring.get(name).T / scales).T)
+
+
+def _by_input(weights: Floats, factors: Floats) -> Floats:
+    """Multiplies each weight by the factor of the channel that it reads."""
+    groups = len(factors) // weights.shape[1]
+    by_group = weights.reshape(groups, -1, weights.shape[1], weights[0, 0].size)
+    return (by_group * factors.reshape(groups, 1, -1, 1)).reshape(weights.shape)

@@ -1,0 +1,63 @@
+"""Looks inside an ONNX graph: its weights, its wiring, and its tensors on real crops."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import numpy_helper
+
+from dropnet.arrays import Crops, Floats
+from dropnet.runners.onnx_runtime import session_options
+
+
+class Wiring:
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self.initializers = {tensor.name: tensor for tensor in model.graph.initializer}
+        self.producer = {name: node for node in model.graph.node for name in node.output}
+        self.consumers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
+        for node in model.graph.node:
+            for name in node.input:
+                self.consumers[name].append(node)
+
+    def get(self, name: str) -> Floats:
+        return numpy_helper.to_array(self.initializers[name])
+
+    def set(self, name: str, values: Floats) -> None:
+        self.initializers[name].CopyFrom(numpy_helper.from_array(values.astype(np.float32), name))
+
+    def feeds_only_relu(self, tensor: str) -> bool:
+        return [node.op_type for node in self.consumers[tensor]] == ["Relu"]
+
+    def reduces_channels(self, node: onnx.NodeProto) -> bool:
+        """Whether it is a mean over anything but height and width."""
+        if node.op_type != "ReduceMean":
+            return False
+        axes = node.input[1] if len(node.input) > 1 else ""
+        return axes not in self.initializers or set((self.get(axes) % 4).tolist()) != {2, 3}
+
+    def owns_weights(self, node: onnx.NodeProto) -> bool:
+        """Whether it is a convolution with a weight and a bias that no other node uses."""
+        parameters = node.input[1:]
+        return (node.op_type, len(parameters)) == ("Conv", 2) and all(
+            name in self.initializers and len(self.consumers[name]) == 1 for name in parameters
+        )
+
+
+def tensor_values(
+    model: onnx.ModelProto, names: Sequence[str], crops: Crops, batch_size: int = 16
+) -> Iterator[dict[str, Floats]]:
+    """The named tensors, batch by batch."""
+    if not names:
+        return
+    probed = copy.deepcopy(model)
+    outputs = {output.name for output in probed.graph.output}
+    probed.graph.output.extend(onnx.ValueInfoProto(name=n) for n in names if n not in outputs)
+    session = onnxruntime.InferenceSession(
+        probed.SerializeToString(), session_options(), providers=["CPUExecutionProvider"]
+    )
+    for start in range(0, len(crops), batch_size):
+        feed = {model.graph.input[0].name: crops[start : start + batch_size]}
+        yield dict(zip(names, session.run(list(names), feed), strict=True))

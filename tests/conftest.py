@@ -1,0 +1,46 @@
+import os
+import shutil
+
+import pytest
+from support import ROOT, TINY_RECIPE, dropnet, write_figures
+
+from dropnet import Tagger
+
+# The networks here are tiny, and OpenMP's spinning threads slow them on a busy machine.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session")
+def tagger():
+    return Tagger("pedestrian")
+
+
+@pytest.fixture
+def model_copy(tmp_path):
+    """The shipped pedestrian model, in a folder that a test may change."""
+    return shutil.copytree(ROOT / "models/pedestrian", tmp_path / "copy")
+
+
+@pytest.fixture(scope="session")
+def figures(tmp_path_factory):
+    """A label table, with `recipe.toml` beside it."""
+    table = write_figures(tmp_path_factory.mktemp("figures"))
+    table.with_name("recipe.toml").write_text(TINY_RECIPE)
+    return table
+
+
+@pytest.fixture(scope="session")
+def tiny_run(figures, tmp_path_factory):
+    run = tmp_path_factory.mktemp("trained") / "run"
+    done = dropnet("train", figures.with_name("recipe.toml"), "--data", figures, "--out", run)
+    assert done.returncode == 0, done.stderr
+    return run
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tiny_run):
+    """Tags `red_top` and `green_bottom` on `support.figure`."""
+    model = tiny_run.with_name("model")
+    done = dropnet("export", tiny_run, "--out", model)
+    assert done.returncode == 0, done.stderr
+    return model

@@ -1,0 +1,52 @@
+"""Made-up data whose right answers are known, and a way to run the command."""
+
+import csv
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+ROOT = Path(__file__).parents[1]
+PEOPLE = sorted((ROOT / "examples/people").glob("*.jpg"))
+FACES = sorted((ROOT / "examples/faces").glob("*.jpg"))
+DROPNET = [sys.executable, "-m", "dropnet"]
+
+TINY_RECIPE = """
+backbone = "test_resnet"
+pretrained = false
+input_size = { height = 32, width = 32 }
+epochs = 8
+batch_size = 16
+validation_share = 0.25
+optimiser = { learning_rate = 0.01 }
+augmentation = { erase = 0, noise = 0.05 }
+"""
+
+
+def dropnet(*arguments, **options):
+    command = [*DROPNET, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+
+
+def figure(red_top, green_bottom, rng):
+    pixels = np.empty((40, 32, 3))
+    pixels[:20] = (200, 40, 40) if red_top else (40, 40, 200)
+    pixels[20:] = (40, 200, 40) if green_bottom else (60, 60, 60)
+    return (pixels + rng.normal(0, 15, pixels.shape)).clip(0, 255).astype(np.uint8)
+
+
+def write_figures(folder, people=40, views=4):
+    """Two-coloured figures, and their label table."""
+    rng = np.random.default_rng(0)
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "labels.csv").open("w", newline="") as file:
+        table = csv.writer(file)
+        table.writerow(["image", "person_id", "red_top", "green_bottom"])
+        for person in range(people):
+            labels = person % 2, person // 2 % 2
+            for view in range(views):
+                Image.fromarray(figure(*labels, rng)).save(folder / f"{person}-{view}.png")
+                table.writerow([f"{person}-{view}.png", person, *labels])
+    return folder / "labels.csv"
