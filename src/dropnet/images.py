@@ -3,8 +3,9 @@
 import io
 import os
 import stat
+import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO, TypeAlias, cast
@@ -47,9 +48,10 @@ def load_crop(image: ImageInput, size: InputSize) -> Pixels:
 
 def resize(pixels: Pixels, size: InputSize) -> Pixels:
     """Stretches the whole image to `size`."""
-    shrinks = pixels.shape[0] > size.height or pixels.shape[1] > size.width
-    method = cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR
-    return cast(Pixels, cv2.resize(pixels, (size.width, size.height), interpolation=method))
+    # In two steps, since OpenCV averages areas only if neither side grows.
+    shrunk = (min(pixels.shape[1], size.width), min(pixels.shape[0], size.height))
+    smaller = cv2.resize(pixels, shrunk, interpolation=cv2.INTER_AREA)
+    return cast(Pixels, cv2.resize(smaller, (size.width, size.height)))
 
 
 def decode(image: ImageInput, *, bgr: bool = False) -> Pixels:
@@ -123,7 +125,9 @@ def _as_image_errors() -> Iterator[None]:
 def _as_shown(image: Image.Image) -> Pixels:
     _check_size(*image.size)
     image.load()  # The TIFF reader turns the image as it loads, and then removes the tag.
-    turn = _TURN_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    turn = None
+    with suppress(SyntaxError, struct.error):  # Viewers ignore damaged EXIF too.
+        turn = _TURN_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     profile = image.info.get("icc_profile")
     if image.mode.startswith("I"):
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))

@@ -15,7 +15,7 @@ SCORE_DECIMALS = 5
 
 def rounded(scores: Scores) -> Scores:
     """Scores as records show them. Decisions use these, so a record never contradicts itself."""
-    return np.round(scores.astype(np.float64), SCORE_DECIMALS)
+    return np.round(scores.astype(np.float64).clip(0, 1), SCORE_DECIMALS)
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ class ImageWalk:
             with os.scandir(folder) as entries:
                 for entry in entries:
                     if _is_folder(entry):
-                        folders.append(entry.name)
+                        folders.append((entry.is_symlink(), entry.name))
                     elif _is_image_name(entry.name):
                         images.append(entry.name)
                     else:
@@ -58,7 +58,7 @@ class ImageWalk:
         images.sort()
         prefix = str(folder / "_")[:-1]
         yield from (prefix + name for name in images if (real, name) not in self._named)
-        for name in sorted(folders):
+        for _, name in sorted(folders):  # Links come last, so a folder keeps its own name.
             if name.startswith("."):
                 self.skipped += 1
             else:

@@ -49,7 +49,7 @@ def tag(
         threads=threads,
     )
     if next(iter(images), None) is None:
-        raise DropnetError(f"There are no images there, only {images.skipped:,} other files.")
+        raise DropnetError(f"There are no images there (other files: {images.skipped:,}).")
     log(f"{tagger.model.name}: {tagger.precision} on {tagger.device}, {thresholds} thresholds")
     started = time.monotonic()
     tally = _into_file(tagger, images, output, restart) if output else _to_stdout(tagger, images)
@@ -102,7 +102,9 @@ def _print_table(results: list["Result"], with_header: bool) -> None:
 
 def _summary(tally: "Tally", skipped: int, seconds: float) -> str:
     new = tally.rows - tally.earlier
-    parts = [f"{new:,} images in {seconds:.1f} s ({new / max(seconds, 1e-3):,.0f} a second)"]
-    counts = {"done before": tally.earlier, "failed": tally.failed, "other files skipped": skipped}
+    rate = f" ({new / seconds:,.0f} a second)" if seconds >= 1 else ""
+    parts = [f"{new:,} image{'s' * (new != 1)} in {seconds:.1f} s{rate}"]
+    others = f"other file{'s' * (skipped != 1)} skipped"
+    counts = {"done before": tally.earlier, "failed": tally.failed, others: skipped}
     parts += [f"{count:,} {what}" for what, count in counts.items() if count]
     return ", ".join(parts) + "."

@@ -68,6 +68,9 @@ def _header_and_rows(path: Path) -> tuple[_Row, list[_Row]]:
         if first == 0:
             raise DropnetError(f"{path} needs a header row above line {rows[0].line}.")
         if first:
+            # A row of labels is no header, even if its image's name is mistyped.
+            while first > 1 and any(_plain(c) in ("0", "1", "-1") for c in rows[first - 1].cells):
+                first -= 1
             return rows[first - 1], rows[first:]
     raise DropnetError(
         f"{path} has no row with an image's file name (like a.jpg) in the first column and "

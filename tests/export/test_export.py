@@ -1,0 +1,100 @@
+import json
+import shutil
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+from support import ROOT, figure
+
+from dropnet import DropnetError, Tagger, cli
+from dropnet.export import job
+from dropnet.export.inspection import Wiring
+
+
+def export_status(run, out, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["dropnet", "export", str(run), "--out", str(out)])
+    with pytest.raises(SystemExit) as ended:
+        cli.main()
+    return ended.value.code
+
+
+def first_kernel(model):
+    return next(node for node in model.graph.node if node.op_type == "Conv").input[1]
+
+
+def swap_channels(model):
+    wiring, name = Wiring(model), first_kernel(model)
+    wiring.set(name, wiring.get(name)[:, ::-1])
+    return model
+
+
+def corrupt_one_weight(model):
+    tensor = Wiring(model).initializers[first_kernel(model)]
+    weights = numpy_helper.to_array(tensor).copy()
+    weights.flat[np.abs(weights).argmax()] *= 256  # One flipped bit in the exponent.
+    tensor.CopyFrom(numpy_helper.from_array(weights, tensor.name))
+    return model
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_a_model_tags_what_it_was_trained_on(tiny_model, precision):
+    rng = np.random.default_rng(1)
+    labels = [[0, 0], [0, 1], [1, 0], [1, 1]]
+    results = Tagger(tiny_model, precision=precision).tag([figure(*row, rng) for row in labels])
+    assert [result.vector for result in results] == labels
+    assert results[3].tags == ["red_top", "green_bottom"]
+
+
+def test_the_folder_follows_the_design(tiny_model):
+    names = {path.name for path in tiny_model.iterdir()}
+    assert names == {"spec.json", "model.onnx", "model.int8.onnx", "README.md"}
+    spec = json.loads((tiny_model / "spec.json").read_text())
+    assert spec["parity"]["fp32"]["batch_sizes"] == [1, 7, 64]
+    model = onnx.load(tiny_model / "model.onnx")
+    onnx.checker.check_model(model, full_check=True)
+    assert [(opset.domain, opset.version) for opset in model.opset_import] == [("", 18)]
+    crops = model.graph.input[0].type.tensor_type
+    assert crops.elem_type == onnx.TensorProto.UINT8
+    assert [side.dim_param or side.dim_value for side in crops.shape.dim] == ["N", 32, 32, 3]
+
+
+def test_no_file_holds_a_path_of_this_machine(tiny_model, tiny_run):
+    for file in tiny_model.iterdir():
+        for path in (ROOT, tiny_run.parents[1], sys.prefix):
+            assert str(path).encode() not in file.read_bytes()
+
+
+@pytest.mark.parametrize("damage", [swap_channels, corrupt_one_weight])
+def test_a_wrong_fp32_graph_writes_nothing(tiny_run, tmp_path, monkeypatch, capsys, damage):
+    real = job.to_onnx
+    monkeypatch.setattr(job, "to_onnx", lambda *arguments: damage(real(*arguments)))
+    assert export_status(tiny_run, tmp_path / "model", monkeypatch) == 1
+    assert "FP32 failed parity" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_wrong_int8_graph_is_left_out(tiny_run, tmp_path, monkeypatch, capsys):
+    real = job.with_rounded_weights
+    monkeypatch.setattr(job, "with_rounded_weights", lambda *given: swap_channels(real(*given)))
+    assert export_status(tiny_run, tmp_path, monkeypatch) == 0
+    assert "INT8 is left out: under" in capsys.readouterr().err
+    assert [path.name for path in tmp_path.glob("*.onnx")] == ["model.onnx"]
+    assert Tagger(tmp_path).precision == "fp32"
+    with pytest.raises(DropnetError, match="no int8 file"):
+        Tagger(tmp_path, precision="int8")
+
+
+def test_a_folder_with_files_is_not_overwritten(tiny_run, tmp_path):
+    (tmp_path / "README.md").write_text("mine")
+    with pytest.raises(DropnetError, match="not an empty folder"):
+        job.export_run(tiny_run, tmp_path, print)
+
+
+@pytest.mark.parametrize("name", ["run.json", "weights.safetensors", "samples.npz"])
+def test_a_damaged_run_is_refused(tiny_run, tmp_path, name):
+    file = shutil.copytree(tiny_run, tmp_path / "run") / name
+    file.write_bytes(file.read_bytes()[:-40])
+    with pytest.raises(DropnetError, match=f"{name} is damaged"):
+        job.export_run(tmp_path / "run", tmp_path / "model", print)

@@ -1,0 +1,119 @@
+import io
+import os
+import struct
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image, ImageCms, ImageOps
+from support import FACES
+
+from dropnet.errors import ImageError
+from dropnet.images import decode, resize
+from dropnet.spec import InputSize
+
+CLEAN = np.asarray(Image.open(FACES[0]))
+LOSSLESS = {"PNG": {}, "TIFF": {}, "BMP": {}, "PPM": {}, "WEBP": {"lossless": True}}
+LOSSY = {"JPEG": {"quality": 95}, "AVIF": {"quality": 90, "speed": 10}, "HEIF": {"quality": 90}}
+FORMATS = LOSSLESS | LOSSY
+
+
+def encoded(image, kind="PNG", **options):
+    file = io.BytesIO()
+    image = Image.fromarray(image) if isinstance(image, np.ndarray) else image
+    image.save(file, kind, **FORMATS.get(kind, {}), **options)
+    return file.getvalue()
+
+
+def distance(pixels, expected=CLEAN):
+    assert pixels.dtype == np.uint8
+    assert pixels.shape == expected.shape
+    return np.abs(pixels.astype(int) - expected).mean()
+
+
+def error_code(image):
+    with pytest.raises(ImageError) as raised:
+        decode(image)
+    return raised.value.code
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_each_format_gives_the_clean_image_whatever_its_name(kind, tmp_path):
+    path = tmp_path / "ü 写真 #1.JPG"
+    path.write_bytes(encoded(CLEAN, kind))
+    assert distance(decode(path)) <= (3 if kind in LOSSY else 0)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF"])
+def test_exif_rotation_is_applied_once(kind, orientation):
+    stored = Image.fromarray(CLEAN[:96, :64])
+    stored.getexif()[0x0112] = orientation
+    upright = np.asarray(ImageOps.exif_transpose(stored))
+    file = encoded(stored, kind, exif=stored.getexif().tobytes())
+    assert distance(decode(file), upright) < 3
+    assert distance(decode(Image.open(io.BytesIO(file))), upright) < 3
+
+
+def test_damaged_exif_does_not_cost_the_image():
+    assert distance(decode(encoded(CLEAN, exif=b"Exif\0\0nonsense"))) == 0
+
+
+def test_transparent_pixels_are_white_whatever_they_hide():
+    rgba = np.dstack([CLEAN, np.full(CLEAN.shape[:2], 255, np.uint8)])
+    rgba[:50, :, 3] = 0
+    expected = CLEAN.copy()
+    expected[:50] = 255
+    assert distance(decode(encoded(rgba)), expected) == 0
+    palette = Image.new("P", (20, 20))
+    assert (decode(encoded(palette, "GIF", transparency=0)) == 255).all()
+
+
+def test_grey_and_16_bits_keep_their_levels():
+    grey = CLEAN[:, :, 1]
+    for image in (grey, grey.astype(np.uint16) * 257):
+        for kind in ("PNG", "TIFF", "PPM"):
+            assert distance(decode(encoded(image, kind)), np.dstack([grey] * 3)) == 0
+    for suffix in (".png", ".tiff"):
+        deep = cv2.imencode(suffix, CLEAN[:, :, ::-1].astype(np.uint16) * 257)[1].tobytes()
+        assert distance(decode(deep)) == 0
+
+
+def test_cmyk_keeps_its_colours():
+    assert distance(decode(encoded(Image.fromarray(CLEAN).convert("CMYK"), "JPEG"))) < 3
+
+
+def test_a_colour_profile_is_applied_and_a_broken_one_ignored():
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = srgb.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
+    swapped = swapped.replace("sRGB".encode("utf-16-be"), "sBGR".encode("utf-16-be"))
+    assert distance(decode(encoded(CLEAN[:, :, ::-1].copy(), icc_profile=swapped))) < 1
+    assert distance(decode(encoded(CLEAN, icc_profile=b"nonsense"))) == 0
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize("share", [0, 0.002, 0.6])
+def test_a_cut_off_file_is_an_error(kind, share):
+    file = encoded(CLEAN, kind)
+    assert error_code(file[: int(share * len(file))]) == "unreadable_image"
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("side", [9000, 12_000, 60_000])
+def test_too_many_pixels_are_refused_from_the_header(side):
+    file = bytearray(encoded(CLEAN, "JPEG"))
+    struct.pack_into(">HH", file, file.index(b"\xff\xc0") + 5, side, side)
+    assert error_code(file[:1000]) == "image_too_large"
+
+
+def test_what_is_no_file_is_an_error_and_never_waited_for(tmp_path):
+    os.mkfifo(tmp_path / "pipe.jpg")
+    assert error_code(tmp_path / "pipe.jpg") == "unreadable_image"
+    assert error_code(tmp_path / "gone.jpg") == "file_not_found"
+
+
+@pytest.mark.parametrize("shape", [(1280, 640), (100, 640), (1280, 50)])
+def test_shrinking_averages_fine_patterns(shape):
+    rng = np.random.default_rng(0)
+    speckle = (255 * rng.integers(0, 2, (*shape, 3))).astype(np.uint8)
+    assert resize(speckle, InputSize(128, 64)).std() < 45

@@ -1,0 +1,45 @@
+import pytest
+from support import ROOT
+
+from dropnet import DropnetError
+from dropnet.train.loop import learning_rate
+from dropnet.train.recipe import Recipe, read_recipe
+
+
+def test_the_default_file_states_the_defaults():
+    assert read_recipe(ROOT / "train/default.toml") == Recipe()
+
+
+@pytest.mark.parametrize(("name", "size"), [("pedestrian", (128, 64)), ("face", (96, 96))])
+def test_each_shipped_model_has_its_recipe(name, size):
+    from dropnet.model_folder import ModelFolder
+
+    recipe, spec = read_recipe(ROOT / f"train/{name}.toml"), ModelFolder.open(name).spec
+    assert (spec.input_size.height, spec.input_size.width) == size
+    assert (recipe.input_size, recipe.epochs) == (spec.input_size, spec.provenance.epochs)
+
+
+def test_the_papers_recipe_follows_its_schedule():
+    recipe = read_recipe(ROOT / "train/paper.toml")
+    assert (recipe.backbone, recipe.batch_size, recipe.ramp_epochs) == ("resnet50", 128, 10)
+    rates = [learning_rate(recipe, epoch) for epoch in (5, 9.9999, 10, 29, 30)]
+    assert rates == pytest.approx([5e-4, 1e-3, 1e-4, 1e-4, 1e-5], rel=1e-3)
+
+
+def test_the_default_ramp_scales_with_the_run():
+    assert read_recipe(None, epochs=30).ramp_epochs == 10 * read_recipe(None, epochs=3).ramp_epochs
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("epoch = 3", "unknown field `epoch`"), ("[loss]\nlam = 3", "loss.lam"), ("a b", "line 1")],
+)
+def test_a_mistake_in_a_recipe_is_named(tmp_path, text, message):
+    (tmp_path / "recipe.toml").write_text(text)
+    with pytest.raises(DropnetError, match=message):
+        read_recipe(tmp_path / "recipe.toml")
+
+
+def test_an_unknown_loss_is_refused():
+    with pytest.raises(DropnetError, match="focal"):
+        read_recipe(None, loss="focal")

@@ -1,0 +1,65 @@
+import numpy as np
+import pytest
+
+from dropnet import DropnetError
+from dropnet.train.datasets import read_data_set
+
+CLEAN = "image,person_id,hat,bag\nin/a.jpg,7,1,0\nin/b.jpg,7,0,\nin/c.jpg,8,0,1\n"
+
+
+def read(tmp_path, text, encoding="utf-8"):
+    (tmp_path / "labels.csv").write_bytes(text.encode(encoding))
+    return read_data_set(tmp_path / "labels.csv").train
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace(",", ";"),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", " , "),
+        "sep=;\n" + CLEAN.replace(",", ";"),
+        "My labels\n\n" + CLEAN.replace("\nin/b", "\n,,,\n\nin/b"),
+        CLEAN.replace("\n", ",,\n"),
+        CLEAN.replace("/", "\\"),
+        CLEAN.replace(",1", ",Yes").replace(",0", ",FALSE"),
+        CLEAN.replace(",0", ",-1"),
+        CLEAN.replace(",1", ",1.0").replace("a.jpg,7", "a.jpg,7.0").replace(",\n", ",NaN\n"),
+        CLEAN.replace("person_id", "Person ID"),
+    ],
+)
+def test_tables_as_people_save_them_give_the_clean_result(tmp_path, text):
+    crops = read(tmp_path, text)
+    assert crops.vocabulary.attributes == ("hat", "bag")
+    assert crops.paths == [tmp_path / "in" / name for name in ("a.jpg", "b.jpg", "c.jpg")]
+    assert crops.identities == ["7", "7", "8"]
+    np.testing.assert_array_equal(crops.labels, [[1, 0], [0, np.nan], [0, 1]])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN.replace("8,0,1", "8,maybe,1"), "line 4, column 'hat': 'maybe'"),
+        (CLEAN.replace("8,0,1", "8,-1,1"), "both 0 .* and -1"),
+        (CLEAN.replace("8,0,1", "8,0"), "line 4: 3 cells"),
+        (CLEAN.replace("8,0,1", "8,0,1,1"), "line 4: column 5"),
+        (CLEAN.replace("bag", "hat"), "two columns are named 'hat'"),
+        (CLEAN.replace("c.jpg", "a.jpg"), "lines 2 and 4"),
+        (CLEAN.replace("in/c.jpg", "Total"), "line 4: 'Total'"),
+        (CLEAN.replace("in/a.jpg", "in/a"), "line 2"),
+        (CLEAN.partition("\n")[2], "needs a header"),
+        ("Title\n" + CLEAN.partition("\n")[2], "no name in the header"),
+        ("", "no row with an image"),
+    ],
+)
+def test_an_ambiguous_table_is_refused_with_the_place(tmp_path, text, message):
+    with pytest.raises(DropnetError, match=message):
+        read(tmp_path, text)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_another_encoding_is_named(tmp_path, encoding):
+    with pytest.raises(DropnetError, match="CSV UTF-8"):
+        read(tmp_path, CLEAN.replace("hat", "béret"), encoding)
