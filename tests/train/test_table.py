@@ -26,6 +26,7 @@ def read(tmp_path, text, encoding="utf-8"):
         CLEAN.replace("/", "\\"),
         CLEAN.replace(",1", ",Yes").replace(",0", ",FALSE"),
         CLEAN.replace(",0", ",-1"),
+        CLEAN.replace(",1", ",1.000e+00").replace(",0", ",0E+00"),
         CLEAN.replace(",1", ",1.0").replace("a.jpg,7", "a.jpg,7.0").replace(",\n", ",NaN\n"),
         CLEAN.replace("person_id", "Person ID"),
     ],

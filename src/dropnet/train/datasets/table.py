@@ -21,7 +21,7 @@ _VALUES = {
     **dict.fromkeys(("0", "-1", "no", "n", "false"), 0.0),
     **dict.fromkeys(("", "nan", "na", "n/a", "#n/a", "null", "?"), np.nan),
 }
-_ZERO_DECIMALS = re.compile(r"(?<=\d)[.,]0+$")
+_ZERO_DECIMALS = re.compile(r"(?<=\d)([.,]0+)?(e\+0+)?$")  # 1.0, or 1.00e+00 from NumPy
 
 
 @dataclass(frozen=True)
