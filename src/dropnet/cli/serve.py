@@ -1,2 +1,45 @@
-def serve() -> None:
-    """Serve models over REST."""
+import os
+from typing import Annotated
+
+from typer import Option
+
+from dropnet.cli.console import log
+from dropnet.extras import needs_extra
+
+
+def serve(
+    model: Annotated[
+        list[str] | None,
+        Option(
+            "--model",
+            "-m",
+            help="A shipped model or a model folder. May be repeated. Default: all shipped.",
+        ),
+    ] = None,
+    host: Annotated[
+        str, Option(help="Beyond loopback, the service needs a key in DROPNET_API_KEY.")
+    ] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 3000,
+    device: Annotated[str | None, Option(help="auto (the default), cpu, cuda or tensorrt.")] = None,
+    precision: Annotated[str | None, Option(help="auto (the default), fp32, fp16 or int8.")] = None,
+    threads: Annotated[
+        int | None, Option(min=1, help="Default: one for each core, up to 8.")
+    ] = None,
+    no_api_key: Annotated[
+        bool, Option("--no-api-key", help="Answer anyone who can reach the address.")
+    ] = False,
+) -> None:
+    """Serve models over REST, with a page to try them."""
+    with needs_extra("serve"):
+        from dropnet.serve.server import run_server
+        from dropnet.serve.settings import Settings
+
+    settings = Settings.read(
+        os.environ,
+        models=tuple(model) if model else None,
+        device=device,
+        precision=precision,
+        threads=threads,
+        no_api_key=no_api_key or None,
+    )
+    run_server(settings, host, port, log)

@@ -1,0 +1,1 @@
+"""The BentoML service, its REST interface and its page."""

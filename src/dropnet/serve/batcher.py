@@ -1,0 +1,199 @@
+"""Lets concurrent requests share batches. A free thread takes what is waiting, so no timer runs."""
+
+import asyncio
+import logging
+import threading
+from collections import deque
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+from dropnet.batching import BATCH_SIZE
+from dropnet.results import Result
+from dropnet.serve.monitor import Monitor
+from dropnet.serve.refusal import Refusal, busy
+from dropnet.serve.settings import Limits
+from dropnet.serve.uploads import Upload
+from dropnet.tagger import Prepared, Tagger
+from dropnet.thresholds import DecisionRule
+
+# A batch ends at this many pixels. Larger images are decoded one at a time, which bounds memory
+# and leaves the other threads to the crops.
+BATCH_PIXELS = 4_000_000
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class _Job:
+    """One request. Its images may go into several batches."""
+
+    tagger: Tagger
+    rule: DecisionRule
+    uploads: list[Upload]
+    answer: "asyncio.Future[list[Result]]"
+    taken: int = 0
+    results: dict[int, Result] = field(default_factory=dict)
+
+    def next_is_large(self) -> bool:
+        return self.uploads[self.taken].pixels > BATCH_PIXELS
+
+
+@dataclass(frozen=True)
+class _Share:
+    """A job's images in one batch."""
+
+    job: _Job
+    start: int
+    uploads: list[Upload]
+
+
+class Batcher:
+    def __init__(self, threads: int, limits: Limits, monitor: Monitor) -> None:
+        self._limits = limits
+        self._monitor = monitor
+        self._threads = [
+            threading.Thread(target=self._work, name="dropnet", daemon=True) for _ in range(threads)
+        ]
+        self._requests = self._images = self._pixels = 0  # Only the event loop touches these.
+        self._changed = threading.Condition()  # Guards the rest.
+        self._waiting: deque[_Job] = deque()
+        self._decoding_large = False
+        self._stopped = False
+
+    def start(self) -> None:
+        for thread in self._threads:
+            thread.start()
+
+    def stop(self) -> None:
+        with self._changed:
+            self._stopped = True
+            self._changed.notify_all()
+        for thread in self._threads:
+            thread.join()
+
+    def check_room(self, images: int = 1, pixels: int = 0) -> None:
+        if self._requests >= self._limits.queue_requests:
+            raise busy("requests")
+        if self._images + images > self._limits.queue_images:
+            raise busy("images")
+        if self._pixels + pixels > self._limits.queue_pixels:
+            raise busy("pixels")
+
+    async def tag(self, tagger: Tagger, rule: DecisionRule, uploads: list[Upload]) -> list[Result]:
+        """If it is cancelled, the images that no thread has taken are dropped."""
+        pixels = sum(upload.pixels for upload in uploads)
+        self.check_room(len(uploads), pixels)
+        job = _Job(tagger, rule, uploads, asyncio.get_running_loop().create_future())
+        self._count(1, len(uploads), pixels)
+        with self._changed:
+            self._waiting.append(job)
+            self._changed.notify()
+        try:
+            return await job.answer
+        finally:
+            self._count(-1, -len(uploads), -pixels)
+            with self._changed:
+                if job.taken < len(uploads):
+                    self._waiting.remove(job)
+
+    def _count(self, requests: int, images: int, pixels: int) -> None:
+        self._requests += requests
+        self._images += images
+        self._pixels += pixels
+        self._monitor.queued_images.set(self._images)
+
+    def _work(self) -> None:
+        while self._work_on(self._next_batch()):
+            pass
+
+    def _work_on(self, batch: list[_Share]) -> bool:
+        """A call of its own, so that an idle thread refers to no image."""
+        if not batch:
+            return False
+        try:
+            results = self._run(batch)
+        except Exception:  # A fault of the device or of ours. Bad images do not raise.
+            logger.exception("A batch failed.")
+            results = None
+        if batch[0].uploads[0].pixels > BATCH_PIXELS:
+            with self._changed:
+                self._decoding_large = False
+        batch[0].job.answer.get_loop().call_soon_threadsafe(self._deliver, batch, results)
+        return True
+
+    def _next_batch(self) -> list[_Share]:
+        """Empty once the batcher is stopped."""
+        with self._changed:
+            while not self._stopped:
+                if batch := self._take_batch():
+                    if self._waiting:
+                        self._changed.notify()
+                    return batch
+                self._changed.wait()
+        return []
+
+    def _take_batch(self) -> list[_Share]:
+        """Takes jobs in turn. One that is not finished goes to the back, behind shorter ones."""
+        batch: list[_Share] = []
+        images = pixels = 0
+        for job in list(self._waiting):
+            if batch and job.tagger is not batch[0].job.tagger:
+                continue
+            if job.next_is_large() and (batch or self._decoding_large):
+                continue
+            self._decoding_large |= job.next_is_large()
+            start = job.taken
+            while images < BATCH_SIZE and pixels < BATCH_PIXELS:
+                images += 1
+                pixels += job.uploads[job.taken].pixels
+                job.taken += 1
+                if job.taken == len(job.uploads) or job.next_is_large():
+                    break
+            batch.append(_Share(job, start, job.uploads[start : job.taken]))
+            self._waiting.remove(job)
+            if job.taken < len(job.uploads):
+                self._waiting.append(job)
+            if images == BATCH_SIZE or pixels >= BATCH_PIXELS:
+                break
+        return batch
+
+    def _run(self, batch: list[_Share]) -> list[list[Result]]:
+        tagger = batch[0].job.tagger
+        prepared = [
+            Prepared(upload.source, error=upload.error)
+            if upload.error
+            else tagger.prepare(upload.source, upload.content)
+            for share in batch
+            for upload in share.uploads
+        ]
+        with self._monitor.watching(tagger.model.name, prepared):
+            scores = tagger.score(prepared)
+        # Drift is watched under the model's own rule, which no client can move.
+        usual = tagger.results(prepared, scores, tagger.rule)
+        self._monitor.count_results(tagger.model.name, usual)
+
+        rows = [0, *accumulate(item.crop is not None for item in prepared)]
+        results, start = [], 0
+        for share in batch:
+            end, rule = start + len(share.uploads), share.job.rule
+            results.append(
+                usual[start:end]
+                if rule is tagger.rule
+                else tagger.results(prepared[start:end], scores[rows[start] : rows[end]], rule)
+            )
+            start = end
+        return results
+
+    @staticmethod
+    def _deliver(batch: list[_Share], results: list[list[Result]] | None) -> None:
+        for index, share in enumerate(batch):
+            job = share.job
+            if job.answer.done():
+                continue
+            if results is None:
+                message = "The model failed to run. The service's log has the cause."
+                job.answer.set_exception(Refusal("internal_error", message))
+                continue
+            job.results.update(enumerate(results[index], share.start))
+            if len(job.results) == len(job.uploads):
+                job.answer.set_result([job.results[place] for place in range(len(job.uploads))])

@@ -1,0 +1,123 @@
+"""Reads a request's body, within the limits on its bytes and its time."""
+
+import codecs
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import anyio
+import msgspec
+from python_multipart.multipart import parse_options_header
+from starlette.requests import ClientDisconnect, Request
+
+from dropnet.serve.documents import Images
+from dropnet.serve.form_files import FormFiles
+from dropnet.serve.refusal import Refusal, busy
+from dropnet.serve.settings import Limits
+from dropnet.serve.uploads import Upload, Uploads
+
+Document = TypeVar("Document")
+
+# Not counted against the shared room, so that large uploads cannot keep crops out.
+# The limit on connections bounds these.
+FREE_BYTES = 256 * 2**10
+_HEADER_BYTES = 128 * 2**10  # An image's size is stated within these, after its EXIF block.
+
+
+class BodyRoom:
+    """The memory that the bodies of all requests share."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.held = 0
+
+    @contextmanager
+    def body_of(self, request: Request) -> Iterator["Body"]:
+        """The body's bytes count until the block ends. What is only announced takes no room."""
+        body = Body(request, self)
+        try:
+            yield body
+        finally:
+            self.held -= body.held
+
+
+class Body:
+    def __init__(self, request: Request, room: BodyRoom) -> None:
+        self.held = 0
+        self._request = request
+        self._room = room
+        self._limits = room.limits
+        self._deadline = anyio.current_time() + room.limits.body_seconds
+        self._check_room(int(request.headers.get("content-length", 0)))
+        if request.headers.get("content-encoding", "identity").lower() != "identity":
+            raise Refusal("unsupported_media_type", "Send the body without a Content-Encoding.")
+
+    async def images(self) -> list[Upload]:
+        uploads = Uploads(self._limits)
+        kind, parameters = parse_options_header(self._request.headers.get("content-type"))
+        if kind.lower() == b"multipart/form-data":
+            with FormFiles(parameters.get(b"boundary", b""), uploads.check_count) as form:
+                async for chunk in self._chunks():
+                    await uploads.add_files(form.feed(chunk))
+        elif kind.lower() == b"application/json":
+            await uploads.add_base64((await self.json(Images, other_strings=1)).images)
+        elif content := await self._one_image(uploads):
+            await uploads.add_files([("", content)])
+        return uploads.images
+
+    async def json(self, kind: type[Document], other_strings: int) -> Document:
+        """`other_strings` is how many strings the document may have besides its images."""
+        text, quotes = bytearray(), 0
+        async for chunk in self._chunks():
+            text += chunk
+            # Base64 has no quotes, so these count the images before any is parsed. The slack
+            # lets a stray field be named by the parser.
+            quotes += chunk.count(b'"')
+            Uploads(self._limits).check_count(quotes // 2 - other_strings - 16)
+        start = len(codecs.BOM_UTF8) if text.startswith(codecs.BOM_UTF8) else 0
+        try:
+            return msgspec.json.decode(memoryview(text)[start:], type=kind)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            message = f'Send UTF-8 JSON like {{"images": ["BASE64"]}}. {error}'
+            raise Refusal("invalid_body", message) from None
+
+    async def _one_image(self, uploads: Uploads) -> bytes:
+        content = bytearray()
+        async for chunk in self._chunks():
+            content += chunk
+            if len(content) - len(chunk) < _HEADER_BYTES <= len(content):
+                await uploads.check_start(bytes(content))
+        if content.startswith(b"{"):
+            message = "The body looks like JSON. Send it with Content-Type: application/json."
+            raise Refusal("unsupported_media_type", message)
+        return bytes(content)
+
+    async def _chunks(self) -> AsyncIterator[bytes]:
+        size, more = 0, True
+        while more:
+            with anyio.CancelScope(deadline=self._deadline) as wait:
+                message = await self._request.receive()
+            if wait.cancelled_caught:
+                seconds = self._limits.body_seconds
+                raise Refusal("too_slow", f"The body did not arrive within {seconds:g} seconds.")
+            if message["type"] == "http.disconnect":
+                raise ClientDisconnect
+            chunk, more = message.get("body", b""), message.get("more_body", False)
+            size += len(chunk)
+            extra = self._check_room(size)
+            self.held += extra
+            self._room.held += extra
+            yield chunk
+
+    def _check_room(self, size: int) -> int:
+        """How much more of the shared room a body of this size takes."""
+        if size > self._limits.max_bytes:
+            raise Refusal(
+                "body_too_large",
+                f"A request may hold {self._limits.max_bytes:,} bytes. "
+                "Shrink the images, or split the request.",
+            )
+        extra = max(size - FREE_BYTES, 0) - self.held
+        if self._room.held + extra > self._limits.queue_bytes:
+            raise busy("uploaded bytes")
+        return extra

@@ -1,0 +1,109 @@
+"""A request's images, held to its limits on images and pixels as they arrive."""
+
+import asyncio
+import base64
+import binascii
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from dropnet.errors import ImageError
+from dropnet.images import MAX_PIXELS, count_pixels
+from dropnet.results import Reason
+from dropnet.serve.refusal import Refusal
+from dropnet.serve.settings import Limits
+
+# Reading a header takes microseconds, but a damaged one may be scanned to the end of its file.
+_MOST_BYTES_ON_THE_LOOP = 16 * 2**10
+_DATA_URL = re.compile(rb"data:[^,]{0,100};base64,")
+_FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+
+
+@dataclass(frozen=True)
+class Upload:
+    source: str
+    content: bytes = b""
+    pixels: int = 0  # That will be decoded: none if the header is unreadable or claims too many.
+    error: Reason | None = None
+
+
+class Uploads:
+    def __init__(self, limits: Limits) -> None:
+        self.images: list[Upload] = []
+        self._limits = limits
+        self._pixels = 0
+
+    async def add_files(self, files: Sequence[tuple[str, bytes]]) -> None:
+        """`files` holds names, which may be empty, and contents."""
+        self.check_count(len(self.images) + len(files))
+        if sum(len(content) for _, content in files) <= _MOST_BYTES_ON_THE_LOOP:
+            self._add_files(files)
+        else:
+            await asyncio.to_thread(self._add_files, files)
+
+    async def add_base64(self, texts: Sequence[str]) -> None:
+        self.check_count(len(self.images) + len(texts))
+        if sum(map(len, texts)) <= _MOST_BYTES_ON_THE_LOOP:
+            self._add_base64(texts)
+        else:
+            await asyncio.to_thread(self._add_base64, texts)
+
+    async def check_start(self, start: bytes) -> None:
+        """Refuses a lone image by its first bytes, before the rest is sent."""
+        with suppress(ImageError):  # Some formats cannot be opened from a part of the file.
+            pixels = await asyncio.to_thread(count_pixels, start)
+            if pixels > MAX_PIXELS:
+                message = f"The image has over {MAX_PIXELS:,} pixels. Shrink it."
+                raise Refusal("image_too_large", message)
+            self._check_pixels(pixels)
+
+    def check_count(self, images: int) -> None:
+        if images > self._limits.max_images:
+            message = f"A request may hold {self._limits.max_images:,} images. Split it."
+            raise Refusal("too_many_images", message)
+
+    def _check_pixels(self, pixels: int) -> None:
+        if pixels > self._limits.max_pixels:
+            raise Refusal(
+                "too_many_pixels",
+                f"A request's images may have {self._limits.max_pixels:,} pixels in all. "
+                "Shrink them, or split the request.",
+            )
+
+    def _next_source(self) -> str:
+        return f"images[{len(self.images)}]"
+
+    def _add_files(self, files: Sequence[tuple[str, bytes]]) -> None:
+        for name, content in files:
+            pixels = _pixels_to_decode(content)
+            self._pixels += pixels
+            self._check_pixels(self._pixels)
+            self.images.append(Upload(name or self._next_source(), content, pixels))
+
+    def _add_base64(self, texts: Sequence[str]) -> None:
+        for text in texts:
+            try:
+                content = _from_base64(text)
+            except binascii.Error:
+                message = "This is not base64. Send the file's content: no URL or path is opened."
+                error = Reason("invalid_base64", message)
+                self.images.append(Upload(self._next_source(), error=error))
+            else:
+                self._add_files([("", content)])
+
+
+def _pixels_to_decode(content: bytes) -> int:
+    try:
+        pixels = count_pixels(content)
+    except ImageError:  # Decoding gives it its error record.
+        return 0
+    return pixels if pixels <= MAX_PIXELS else 0
+
+
+def _from_base64(text: str) -> bytes:
+    """Also reads it wrapped in lines, unpadded, in the URL-safe alphabet, or as a data URL."""
+    letters = text.encode(errors="replace").translate(_FROM_URL_SAFE, b" \t\r\n")
+    if prefix := _DATA_URL.match(letters):
+        letters = letters[prefix.end() :]
+    return base64.b64decode(letters + b"=" * (-len(letters) % 4), validate=True)
