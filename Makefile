@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+BINDINGS := .venv-bindings
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu-check bindings-check
 
 demo: $(VENV)/.has-core
 	$(BIN)/dropnet tag examples/people -m pedestrian
@@ -16,6 +17,29 @@ lint: $(VENV)/.has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# Uses the libraries that are there, and no network. WHEELS names a folder of wheels to add.
+GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+gpu-check:
+	@added=$$(mktemp -d) && trap 'rm -rf "$$added"' EXIT && \
+	$(if $(WHEELS),$(GPU_PYTHON) -m pip install --quiet --no-index --no-deps \
+		--target "$$added" "$(WHEELS)"/*.whl &&) \
+	PYTHONPATH="$(CURDIR)/src:$$added$${PYTHONPATH:+:$$PYTHONPATH}" \
+	$(GPU_PYTHON) -m pytest tests/gpu --confcutdir tests/gpu --need-gpu -v -rA
+
+# Holds our calls and configs to NVIDIA's own packages. They exist for Linux, up to Python 3.12.
+bindings-check: $(BINDINGS)/.complete
+	$(BIN)/python -m pytest tests/runners/test_bindings.py tests/runners/test_triton.py
+	PYTHONPATH=$(BINDINGS)/cuda-12 $(BIN)/python -m pytest tests/runners/test_bindings.py -k cuda
+
+$(BINDINGS)/.complete: FETCH = $(BIN)/python -m pip install --quiet --no-deps --upgrade --target
+$(BINDINGS)/.complete: Makefile | $(VENV)/.has-dev
+	$(FETCH) $(BINDINGS)/tensorrt-10.3 'tensorrt-cu12-bindings==10.3.*'
+	$(FETCH) $(BINDINGS)/tensorrt-10.13 'tensorrt-cu12-bindings==10.13.*'
+	$(FETCH) $(BINDINGS)/tensorrt-11 'tensorrt-cu12-bindings==11.*'
+	$(FETCH) $(BINDINGS)/cuda-12 'cuda-bindings==12.*'
+	$(FETCH) $(BINDINGS)/triton tritonclient
+	@touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

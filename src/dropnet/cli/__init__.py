@@ -9,17 +9,24 @@ import typer
 
 from dropnet import __version__
 from dropnet.cli.console import log
+from dropnet.cli.deploy import deepstream, triton
+from dropnet.cli.engine import engine
 from dropnet.cli.evaluate import evaluate
 from dropnet.cli.export import export
 from dropnet.cli.info import info
+from dropnet.cli.serve import serve
 from dropnet.cli.tag import tag
 from dropnet.cli.train import train
 from dropnet.errors import CheckFailed, DropnetError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(tag)
+app.command()(serve)
 app.command()(train)
 app.command()(export)
+app.command()(engine)
+app.command()(triton)
+app.command()(deepstream)
 app.command("eval")(evaluate)
 app.command()(info)
 

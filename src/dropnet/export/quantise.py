@@ -33,7 +33,7 @@ def quantised_tensors(model: onnx.ModelProto) -> list[str]:
     return [name for name in dict.fromkeys(names) if name and name not in constants]
 
 
-def quantise(model: onnx.ModelProto, ranges: Ranges, **options: Any) -> onnx.ModelProto:
+def quantise(model: onnx.ModelProto, ranges: Ranges) -> onnx.ModelProto:
     """Weights per channel as int8, and activations over `ranges` as uint8."""
     model = copy.deepcopy(model)
     add_pre_process_metadata(model)
@@ -50,8 +50,8 @@ def quantise(model: onnx.ModelProto, ranges: Ranges, **options: Any) -> onnx.Mod
             op_types_to_quantize=list(_QUANTISED_OPS),
             nodes_to_quantize=[node.name for node in quantised_nodes(model)],
             per_channel=True,
-            activation_type=options.pop("activation_type", quantization.QuantType.QUInt8),
-            extra_options={"TensorQuantOverrides": overrides, **options},
+            activation_type=quantization.QuantType.QUInt8,
+            extra_options={"TensorQuantOverrides": overrides},
         )
         return onnx.load(path)
 

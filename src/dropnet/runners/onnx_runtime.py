@@ -1,5 +1,8 @@
 """Runs an ONNX graph with ONNX Runtime."""
 
+import sys
+from contextlib import redirect_stdout
+from importlib import metadata
 from typing import Any, cast
 
 import onnxruntime
@@ -9,6 +12,15 @@ from dropnet.errors import DropnetError
 
 # For programs that imported onnxruntime before dropnet could set its switch.
 onnxruntime.disable_telemetry_events()
+
+_CUDA = "CUDAExecutionProvider"
+_CUDA_OPTIONS = {
+    "use_tf32": "0",  # TF32 keeps 10 bits of each mantissa, too few for FP32's gate.
+    "cudnn_conv_algo_search": "HEURISTIC",  # The default times every kernel at each batch size.
+}
+_KEEP_GPU_BUILD = (
+    "pip uninstall -y onnxruntime && pip install --force-reinstall --no-deps onnxruntime-gpu"
+)
 
 
 def session_options() -> Any:
@@ -36,3 +48,54 @@ class CpuRunner:
 
     def __call__(self, crops: Crops) -> Scores:
         return cast(Scores, self._session.run(None, {self._input: crops})[0])
+
+
+class CudaRunner:
+    device = "cuda"
+    precision = "fp32"
+
+    def __init__(self, graph: bytes) -> None:
+        if _CUDA not in onnxruntime.get_available_providers():
+            raise DropnetError(_why_no_gpu_build())
+        try:
+            with redirect_stdout(sys.stderr):  # It prints its complaints, and results go there.
+                onnxruntime.preload_dlls()
+                self._session = onnxruntime.InferenceSession(
+                    graph, session_options(), providers=[(_CUDA, _CUDA_OPTIONS)], enable_fallback=0
+                )
+        except Exception as error:  # ONNX Runtime's errors share no base class.
+            raise DropnetError(f"ONNX Runtime cannot start on the GPU: {error}") from error
+        # A provider whose libraries do not load is left out without an error.
+        if self._session.get_providers()[0] != _CUDA:
+            raise DropnetError(
+                "ONNX Runtime cannot load its CUDA provider: NVIDIA's driver, CUDA or cuDNN is "
+                "missing or too old. Check nvidia-smi, and install the 'cuda' extra."
+            )
+        self._input = self._session.get_inputs()[0].name
+
+    def __call__(self, crops: Crops) -> Scores:
+        try:
+            return cast(Scores, self._session.run(None, {self._input: crops})[0])
+        except Exception as error:
+            raise DropnetError(f"ONNX Runtime failed on the GPU: {error}") from error
+
+
+def has_gpu_package() -> bool:
+    """Whether the user has installed a GPU build, even one that has since been overwritten."""
+    return _CUDA in onnxruntime.get_available_providers() or _is_installed("onnxruntime-gpu")
+
+
+def _is_installed(package: str) -> bool:
+    return any(metadata.distributions(name=package))
+
+
+def _why_no_gpu_build() -> str:
+    if _is_installed("onnxruntime-gpu"):
+        return (
+            "onnxruntime has overwritten onnxruntime-gpu: the two packages own the same files. "
+            f"Run: {_KEEP_GPU_BUILD}"
+        )
+    return (
+        "The device cuda needs onnxruntime-gpu. In your clone of dropnet, run: "
+        f'pip install ".[cuda]" && {_KEEP_GPU_BUILD}'
+    )

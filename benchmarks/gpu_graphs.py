@@ -1,0 +1,37 @@
+"""Holds the graphs that TensorRT builds from to the parity gate, under ONNX Runtime on the CPU.
+
+    python benchmarks/gpu_graphs.py MODEL [FOLDER_OF_CROPS]
+
+The graphs are derived on the shipped examples, as `dropnet engine` does by default. A folder adds
+a second check on crops that had no part in that. Prints rows of a Markdown table.
+"""
+
+import sys
+from pathlib import Path
+
+from dropnet.cli.console import log
+from dropnet.export.engine.derive import derive_graph
+from dropnet.export.engine.gate import Gate
+from dropnet.export.engine.graphs import on_cpu
+from dropnet.export.engine.views import crop_views
+from dropnet.model_folder import ModelFolder
+from dropnet.runners.engine_cache import PRECISIONS
+
+
+def main(name: str, *folders: str) -> bool:
+    model = ModelFolder.open(name)
+    size = model.spec.input_size
+    gates = [Gate(model, crop_views([], size))]
+    gates += [Gate(model, crop_views([Path(folder)], size, 2000)) for folder in folders]
+    passed = True
+    for precision in PRECISIONS:
+        runner = on_cpu(derive_graph(model, precision, gates[0], log), precision)
+        results = [gate.check(runner, precision) for gate in gates]
+        passed &= all(parity.passed for parity in results)
+        cells = [model.name, precision, *(parity.summary() for parity in results)]
+        print(f"| {' | '.join(cells)} |", flush=True)
+    return passed
+
+
+if __name__ == "__main__":
+    sys.exit(0 if main(*sys.argv[1:]) else 1)

@@ -1,0 +1,44 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from dropnet.cli.console import log
+from dropnet.cli.options import Model
+
+
+def triton(
+    model: Model,
+    out: Annotated[Path, Option(help="The model repository to make, or to add the model to.")],
+    engine: Annotated[
+        Path | None, Option(help="From dropnet engine --out. Default: serve the ONNX file.")
+    ] = None,
+) -> None:
+    """Write a model for NVIDIA's Triton Inference Server."""
+    from dropnet.export.deploy.triton import write_triton_model
+    from dropnet.model_folder import ModelFolder
+
+    log(f"Wrote {write_triton_model(ModelFolder.open(model), out, engine)}.")
+    log(f"Next: tritonserver --model-repository {out.resolve()}")
+
+
+def deepstream(
+    model: Model,
+    engine: Annotated[Path, Option(help="From dropnet engine --out.")],
+    class_id: Annotated[int, Option(min=0, help="Your detector's class for people, or for faces.")],
+    out: Annotated[Path, Option(help="The folder to make. It must be new or empty.")],
+    thresholds: Annotated[str, Option(help="The threshold set: f1, accuracy or balanced.")] = "f1",
+    threshold: Annotated[
+        list[str] | None, Option(metavar="NAME=VALUE", help="One threshold. May be repeated.")
+    ] = None,
+    unique_id: Annotated[int, Option(min=2, help="Its gie-unique-id. The detector's is 1.")] = 2,
+) -> None:
+    """Write a secondary classifier for NVIDIA's DeepStream."""
+    from dropnet.export.deploy.deepstream import write_deepstream_classifier
+    from dropnet.model_folder import ModelFolder
+    from dropnet.thresholds import DecisionRule, parse_overrides
+
+    folder = ModelFolder.open(model)
+    rule = DecisionRule.choose(folder.spec, thresholds, parse_overrides(threshold or ()))
+    write_deepstream_classifier(folder, out, engine, rule, class_id=class_id, unique_id=unique_id)
+    log(f"Next: make -C {out}, and give nvinfer the config {out / 'nvinfer.txt'}")

@@ -1,0 +1,1 @@
+"""Writes the folders that NVIDIA's Triton and DeepStream load."""

@@ -1,0 +1,55 @@
+// Turns a dropnet model's scores into tags for nvinfer, by the rule of `dropnet tag`.
+
+#include <cmath>
+#include <cstring>
+#include <iterator>
+#include <string>
+#include <vector>
+
+#include "nvdsinfer.h"
+
+namespace {
+
+struct Attribute {
+    const char *name;
+    double threshold;
+};
+
+#include "attributes.h"
+
+double rounded(float score) { return std::nearbyint(score * kScoreSteps) / kScoreSteps; }
+
+}  // namespace
+
+extern "C" bool ParseDropnetTags(std::vector<NvDsInferLayerInfo> const &layers,
+                                 NvDsInferNetworkInfo const &, float /* one threshold for all */,
+                                 std::vector<NvDsInferAttribute> &tags, std::string &text) {
+    const unsigned count = std::size(kAttributes);
+    if (layers.size() != 1 || layers[0].dataType != FLOAT ||
+        layers[0].inferDims.numElements != count) {
+        return false;  // This is another model's engine.
+    }
+    const float *scores = static_cast<const float *>(layers[0].buffer);
+
+    std::vector<bool> tagged(count);
+    for (unsigned i = 0; i < count; ++i) tagged[i] = rounded(scores[i]) >= kAttributes[i].threshold;
+    for (const auto &group : kGroups) {
+        unsigned best = count;
+        for (unsigned i : group) {
+            if (tagged[i] && (best == count || rounded(scores[i]) > rounded(scores[best]))) best = i;
+        }
+        for (unsigned i : group) tagged[i] = i == best;
+    }
+
+    for (unsigned i = 0; i < count; ++i) {
+        if (!tagged[i]) continue;
+        NvDsInferAttribute tag{};
+        tag.attributeIndex = i;
+        tag.attributeValue = 1;
+        tag.attributeConfidence = scores[i];
+        tag.attributeLabel = strdup(kAttributes[i].name);  // nvinfer frees it.
+        tags.push_back(tag);
+        text.append(text.empty() ? "" : " ").append(kAttributes[i].name);
+    }
+    return true;
+}

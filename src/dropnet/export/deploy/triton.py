@@ -1,0 +1,74 @@
+"""One model of a Triton model repository."""
+
+from pathlib import Path
+
+import msgspec
+
+from dropnet.export.deploy.inputs import check_names, quoted, read_engine
+from dropnet.export.new_folder import write_new_folder
+from dropnet.model_folder import ModelFolder
+from dropnet.runners.tensorrt_engine import INPUT, MAX_BATCH, OUTPUT
+from dropnet.spec import document_bytes
+from dropnet.thresholds import SCORE_DECIMALS
+
+# Without a name in it, Triton takes the folder's.
+_CONFIG = """\
+backend: "{backend}"
+max_batch_size: {max_batch}
+input {{ name: "{input}" data_type: {data_type} dims: {dims} }}
+output {{ name: "{output}" data_type: TYPE_FP32 dims: [{attributes}] label_filename: "labels.txt" }}
+dynamic_batching {{ }}
+"""
+_RESIZE = (
+    "Stretch the whole crop to height and width with OpenCV: INTER_AREA if either side shrinks, "
+    "else INTER_LINEAR."
+)
+_DECISION = (
+    f"Round each score to {SCORE_DECIMALS} decimals. One that reaches its threshold is a tag. "
+    "Except under balanced, only the highest such score in each group is."
+)
+
+
+def write_triton_model(model: ModelFolder, repository: Path, engine_path: Path | None) -> Path:
+    """Serves the engine if there is one, or else the FP32 ONNX file."""
+    check_names(model, "Triton")
+    spec = model.spec
+    height, width = spec.input_size.height, spec.input_size.width
+    if engine_path:
+        engine = read_engine(engine_path, model, "Triton")
+        files = {"1/model.plan": engine.plan, "1/model.plan.json": document_bytes(engine.record)}
+        backend, max_batch, layout = "tensorrt", engine.record.max_batch, "CHW"
+        tensor = {"input": INPUT, "data_type": "TYPE_FP32", "dims": [3, height, width]}
+    else:
+        files = {"1/model.onnx": model.graph("fp32")}
+        backend, max_batch, layout = "onnxruntime", MAX_BATCH, "HWC"
+        tensor = {"input": "crops", "data_type": "TYPE_UINT8", "dims": [height, width, 3]}
+    config = _CONFIG.format(
+        backend=backend,
+        max_batch=max_batch,
+        output=OUTPUT,
+        attributes=len(spec.attributes),
+        **tensor,
+    )
+    parameters = {
+        "attributes": spec.attributes,
+        "groups": spec.groups,
+        "thresholds": spec.thresholds,
+        "decision": _DECISION,
+        "preprocessing": {
+            "height": height,
+            "width": width,
+            "channels": "RGB",
+            "layout": layout,
+            "range": [0, 255],
+            "resize": _RESIZE,
+        },
+        "terms": spec.terms,
+    }
+    for key, value in parameters.items():
+        text = quoted(msgspec.json.encode(value).decode())
+        config += f'parameters {{ key: "{key}" value {{ string_value: {text} }} }}\n'
+    files["config.pbtxt"] = config.encode()
+    files["labels.txt"] = "".join(f"{name}\n" for name in spec.attributes).encode()
+    write_new_folder(repository / model.name, files)
+    return repository / model.name

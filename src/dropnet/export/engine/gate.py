@@ -1,0 +1,36 @@
+"""Holds an engine, or a graph for one, to the model's FP32 file."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from dropnet.arrays import Crops
+from dropnet.model_folder import ModelFolder
+from dropnet.parity import (
+    BATCH_SIZES,
+    Reference,
+    ScoreCrops,
+    check_decisions,
+    check_scores,
+    score_in_batches,
+)
+from dropnet.runners.onnx_runtime import CpuRunner
+from dropnet.spec import Parity
+from dropnet.thresholds import rules_by_set
+
+
+class Gate:
+    def __init__(self, model: ModelFolder, crops: Crops) -> None:
+        self.model, self.crops = model, crops
+
+    def check(
+        self, runner: ScoreCrops, precision: str, batch_sizes: Sequence[int] = BATCH_SIZES
+    ) -> Parity:
+        if precision == "fp32":
+            return check_scores(runner, self._reference, batch_sizes)
+        rules = rules_by_set(self.model.spec, self.model.spec.thresholds)
+        return check_decisions(runner, self._reference, rules, batch_sizes)
+
+    @cached_property
+    def _reference(self) -> Reference:
+        fp32 = CpuRunner(self.model.graph("fp32"), "fp32")
+        return Reference("FP32", self.crops, score_in_batches(fp32, self.crops))

@@ -1,0 +1,76 @@
+"""The ONNX graphs that TensorRT builds from.
+
+TensorRT 11 has no precision flags: each layer runs in the type that the graph gives it.
+"""
+
+import copy
+from collections.abc import Callable
+from graphlib import TopologicalSorter
+from typing import cast
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+from onnxruntime.transformers.float16 import convert_float_to_float16
+
+from dropnet.arrays import Crops, Scores
+from dropnet.errors import DropnetError
+from dropnet.export.inspection import Wiring
+from dropnet.runners.onnx_runtime import CpuRunner
+from dropnet.runners.tensorrt_engine import INPUT
+
+
+def with_planar_input(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Without its opening Cast and Transpose, the graph takes float32 [N, 3, H, W]."""
+    model = copy.deepcopy(model)
+    graph = model.graph
+    if [node.op_type for node in graph.node[:2]] != ["Cast", "Transpose"]:
+        raise DropnetError("model.onnx does not begin as dropnet writes it. Export it again.")
+    planar = graph.node[1].output[0]
+    del graph.node[:2]
+    for node in graph.node:
+        node.input[:] = [INPUT if name == planar else name for name in node.input]
+    batch, height, width, _ = graph.input[0].type.tensor_type.shape.dim
+    shape = [batch.dim_param, 3, height.dim_value, width.dim_value]
+    graph.input[0].CopyFrom(helper.make_tensor_value_info(INPUT, TensorProto.FLOAT, shape))
+    return model
+
+
+def in_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The calibration and the sigmoid stay in FP32: near 1, FP16 has only three decimals."""
+    body = copy.deepcopy(model)
+    producer, tail = Wiring(model).producer, []
+    logits = model.graph.output[0].name
+    while producer[logits].op_type in ("Sigmoid", "Add", "Mul"):
+        tail.append(producer[logits])
+        body.graph.node.remove(producer[logits])
+        logits = producer[logits].input[0]
+    # The converter's own list of nodes to spare would still round to FP16 between them.
+    body.graph.output[0].name = logits
+    half: onnx.ModelProto = convert_float_to_float16(body, keep_io_types=True)
+    half.graph.node.extend(tail)
+    half.graph.output[0].CopyFrom(model.graph.output[0])
+    sort_nodes(half.graph)
+    return half
+
+
+def sort_nodes(graph: onnx.GraphProto) -> None:
+    """Puts each node after those that it reads, as ONNX demands."""
+    nodes = copy.deepcopy(list(graph.node))
+    writers = {name: index for index, node in enumerate(nodes) for name in node.output}
+    reads = {
+        index: [writers[name] for name in node.input if name and name in writers]
+        for index, node in enumerate(nodes)
+    }
+    del graph.node[:]
+    graph.node.extend(nodes[index] for index in TopologicalSorter(reads).static_order())
+
+
+def on_cpu(graph: onnx.ModelProto, precision: str) -> Callable[[Crops], Scores]:
+    """Runs one of these graphs with ONNX Runtime."""
+    runner = CpuRunner(graph.SerializeToString(), precision)
+
+    def score(crops: Crops) -> Scores:
+        return runner(cast(Crops, crops.transpose(0, 3, 1, 2).astype(np.float32, order="C")))
+
+    return score

@@ -1,0 +1,95 @@
+"""The engines that passed their check on this machine.
+
+An engine is code. So it is only ever looked for here, in the user's own cache, and never in a
+model folder, which may come from anyone.
+"""
+
+import os
+import re
+from pathlib import Path
+
+from dropnet.errors import DropnetError
+from dropnet.files import exclusive
+from dropnet.model_folder import ModelFolder
+from dropnet.runners.cuda_driver import Gpu
+from dropnet.runners.engine_file import (
+    Engine,
+    Precision,
+    Target,
+    Verification,
+    model_hash,
+    record_path,
+)
+from dropnet.runners.tensorrt_library import installed_library
+
+PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16", "int8")
+
+
+class EngineCache:
+    """One model's engines for this machine's GPU and TensorRT."""
+
+    def __init__(self, model: ModelFolder) -> None:
+        self.model = model
+        self.gpu = Gpu()  # First, since TensorRT may crash where there is no driver.
+        self.library = installed_library()
+        self.target = Target(self.library.name, self.library.version, self.gpu.architecture)
+        machine = re.sub(r"[^\w.]+", "-", f"{self.gpu.name} {self.target}")
+        self._folder = _model_cache(model) / machine
+
+    def path(self, precision: str) -> Path:
+        return self._folder / f"{precision}.engine"
+
+    def find(self, precision: str) -> Engine | None:
+        path = self.path(precision)
+        if not (path.is_file() and record_path(path).is_file()):
+            return None
+        engine = Engine.read(path, self.model)
+        record, check = engine.record, engine.record.verified
+        passed = isinstance(check, Verification) and check.gpu == self.gpu.name
+        fits = (record.target, record.precision) == (self.target, precision)
+        return engine if passed and fits else None
+
+    def choose(self, precision: str) -> Engine:
+        """Under `auto`, the one that was the fastest when it was checked."""
+        wanted = PRECISIONS if precision == "auto" else (precision,)
+        if engines := [engine for name in wanted if (engine := self.find(name))]:
+            return max(engines, key=measured_speed)
+        raise DropnetError(
+            f"{self.model.name} has no {' or '.join(wanted)} engine verified on this "
+            f"{self.gpu.name} with {self.target}. Build one: "
+            f"dropnet engine -m {self.model.path} --precision {precision}"
+        )
+
+    def add(self, engine: Engine) -> None:
+        path = self.path(engine.record.precision)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with exclusive(path.with_suffix(".lock"), path):
+            engine.write(path)
+
+    def discard(self, precision: str) -> None:
+        record_path(self.path(precision)).unlink(missing_ok=True)
+        self.path(precision).unlink(missing_ok=True)
+
+
+def measured_speed(engine: Engine) -> float:
+    check = engine.record.verified
+    return check.crops_per_second if isinstance(check, Verification) else 0
+
+
+def has_engines(model: ModelFolder, precision: str) -> bool:
+    """For any GPU. It loads no driver, so asking costs a machine without a GPU nothing."""
+    pattern = f"*/{'*' if precision == 'auto' else precision}.engine"
+    try:
+        return any(_model_cache(model).glob(pattern))
+    except (DropnetError, OSError):  # A service's user may have no home, or a closed one.
+        return False
+
+
+def _model_cache(model: ModelFolder) -> Path:
+    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    root = os.environ.get("DROPNET_CACHE") or f"{caches}/dropnet"
+    root = os.path.expanduser(root)  # noqa: PTH111 (Path's raises for a user without a home)
+    if not Path(root).is_absolute():
+        # A relative path would load engines from whichever folder the command is run in.
+        raise DropnetError(f"Set DROPNET_CACHE to an absolute path. The cache is now {root}.")
+    return Path(root, "engines", model_hash(model)[:16])
