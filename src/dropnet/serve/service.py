@@ -1,5 +1,8 @@
 """The BentoML service, which `dropnet serve` and `bentoml serve` both run."""
 
+# BentoML's service classes and decorators come without types.
+# mypy: allow-untyped-decorators, allow-subclassing-any
+
 import os
 from functools import partial
 from typing import Any, cast
@@ -75,7 +78,10 @@ class TaggingService(bentoml.Service[Tagging]):
         settings = self.inner.settings
         self.inner.models = models = ServedModels(settings)
         refuse = models.monitor.refuse
-        rest = RestInterface(models, lambda **call: bentoml.get_current_service().predict(**call))
+        # Without `.local`, BentoML would send the call to this same route again.
+        rest = RestInterface(
+            models, lambda **call: bentoml.get_current_service().predict.local(**call)
+        )
         pages = page_routes(openapi_document(models, needs_key=bool(settings.api_key)))
         public = {*_PROBES, *(route.path for route in pages)}
 

@@ -1,0 +1,33 @@
+# docker build --target cpu -t dropnet .
+# docker build --target gpu -t dropnet:gpu .
+
+FROM python:3.11-slim-bookworm AS base
+ENV PIP_NO_CACHE_DIR=1 \
+    PIP_DISABLE_PIP_VERSION_CHECK=1 \
+    PIP_ROOT_USER_ACTION=ignore \
+    BENTOML_HOME=/tmp/bentoml \
+    DROPNET_CACHE=/cache
+RUN useradd --uid 10001 --create-home dropnet && install -d -o dropnet /cache
+EXPOSE 3000
+HEALTHCHECK --interval=15s --timeout=5s --start-period=60s \
+    CMD ["python", "-c", "import http.client as h; c = h.HTTPConnection('127.0.0.1', 3000); c.request('GET', '/readyz'); raise SystemExit(c.getresponse().status != 200)"]
+ENTRYPOINT ["dropnet"]
+
+# The Python packages bring the CUDA libraries, and NVIDIA's container toolkit brings the driver.
+FROM base AS gpu
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    DROPNET_DEVICE=cuda
+# onnxruntime and onnxruntime-gpu own the same files, so only the second may stay.
+RUN --mount=type=bind,target=/source \
+    pip install "/source[serve,cuda,tensorrt]" \
+    && pip uninstall -y onnxruntime \
+    && pip install --force-reinstall --no-deps onnxruntime-gpu
+USER 10001
+CMD ["serve", "--host", "0.0.0.0"]
+
+# It comes last, so that it is the default.
+FROM base AS cpu
+RUN --mount=type=bind,target=/source \
+    pip install "/source[serve]"
+USER 10001
+CMD ["serve", "--host", "0.0.0.0"]

@@ -1,0 +1,34 @@
+# export DROPNET_API_KEY=$(openssl rand -hex 24)
+# docker compose -f serve/compose.yaml up cpu     (or: up gpu)
+name: dropnet
+
+x-service: &service
+  environment:
+    DROPNET_API_KEY: ${DROPNET_API_KEY:?make a key with openssl rand -hex 24}
+  # Remove the address to let other machines in.
+  ports: ["127.0.0.1:3000:3000"]
+  read_only: true
+  tmpfs: [/tmp]
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  restart: unless-stopped
+  stop_grace_period: 60s
+
+services:
+  cpu:
+    <<: *service
+    build: { context: .., target: cpu }
+    mem_limit: 3g
+
+  gpu:
+    <<: *service
+    profiles: [gpu]
+    build: { context: .., target: gpu }
+    volumes: ["engines:/cache"]
+    deploy:
+      resources:
+        reservations:
+          devices: [{ driver: nvidia, count: 1, capabilities: [gpu] }]
+
+volumes:
+  engines:

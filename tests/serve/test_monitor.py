@@ -1,0 +1,46 @@
+import pytest
+from support import PEOPLE
+
+from dropnet.results import Result
+from dropnet.serve.monitor import Monitor
+
+
+def test_metrics_count_what_was_served_under_the_models_own_thresholds(start):
+    service = start()
+    files = [("f", path.read_bytes()) for path in PEOPLE] + [("f", b"words")]
+    service.predict(files=files, params={"threshold": ["hat=0", "bag=0"]})
+    service.predict("cats")
+
+    model = {"model": "pedestrian"}
+    assert service.metric("dropnet_request_seconds_count", **model) == 1
+    assert service.metric("dropnet_batch_size_count", **model) == 1
+    assert service.metric("dropnet_batch_size_sum", **model) == len(PEOPLE)
+    assert service.metric("dropnet_images_total", **model, outcome="judged") == len(PEOPLE)
+    assert service.metric("dropnet_images_total", **model, outcome="failed") == 1
+    assert service.metric("dropnet_refusals_total", code="unknown_model") == 1
+    results = service.tagger.tag(PEOPLE)
+    samples = {(s.name, s.labels.get("attribute")): s.value for s in service.samples()}
+    for name in service.tagger.attributes:
+        count = sum(name in result.tags for result in results)
+        assert samples["dropnet_positives_total", name] == count
+        assert samples["dropnet_positive_rate", name] == pytest.approx(count / len(PEOPLE))
+
+
+def test_the_rate_follows_recent_crops_and_names_stay_text():
+    monitor = Monitor({"m": ['a"\nb']})
+    for positive, crops in ((1, 1000), (0, 750)):
+        monitor.count_results("m", [Result("", vector=[positive])] * crops)
+    lines = monitor.exposition().decode().splitlines()
+    assert r'dropnet_positive_rate{attribute="a\"\nb",model="m"} 0.25' in lines
+    assert r'dropnet_positives_total{attribute="a\"\nb",model="m"} 1000.0' in lines
+
+
+def test_no_request_adds_a_series(start):
+    service = start()
+    before = [(sample.name, sample.labels) for sample in service.samples()]
+    service.get("/some/path")
+    service.request("PUT", "/v1/models/other")
+    service.predict("other", content=b"words")
+    service.post("/predict", json={"model": "other", "images": []})
+    service.predict(files={"f": ("name", PEOPLE[0].read_bytes())}, params={"threshold": "hat=0"})
+    assert [(sample.name, sample.labels) for sample in service.samples()] == before
