@@ -115,7 +115,7 @@ def test_photos_are_decoded_one_at_a_time_while_crops_go_on(start, pool, monkeyp
 
     def slow_for_photos(source, content):
         if source == "photo":
-            begun.append(source)
+            begun.append(threading.get_ident())
             go_on.wait(30)
         return prepare(source, content)
 
@@ -127,6 +127,7 @@ def test_photos_are_decoded_one_at_a_time_while_crops_go_on(start, pool, monkeyp
     assert len(begun) == 1
     go_on.set()
     assert [len(answer.result().json()["results"]) for answer in photos] == [2, 2]
+    assert len(set(begun)) == 1
 
 
 def test_a_model_that_keeps_failing_turns_the_probes_false(start):

@@ -16,8 +16,8 @@ from dropnet.serve.uploads import Upload
 from dropnet.tagger import Prepared, Tagger
 from dropnet.thresholds import DecisionRule
 
-# A batch ends at this many pixels. Larger images are decoded one at a time, which bounds memory
-# and leaves the other threads to the crops.
+# A batch ends at this many pixels. Only the first thread decodes larger images: the allocator keeps
+# each thread's peak, and the others stay free for crops.
 BATCH_PIXELS = 4_000_000
 
 logger = logging.getLogger(__name__)
@@ -52,12 +52,12 @@ class Batcher:
         self._limits = limits
         self._monitor = monitor
         self._threads = [
-            threading.Thread(target=self._work, name="dropnet", daemon=True) for _ in range(threads)
+            threading.Thread(target=self._work, args=[index == 0], name="dropnet", daemon=True)
+            for index in range(threads)
         ]
         self._requests = self._images = self._pixels = 0  # Only the event loop touches these.
         self._changed = threading.Condition()  # Guards the rest.
         self._waiting: deque[_Job] = deque()
-        self._decoding_large = False
         self._stopped = False
 
     def start(self) -> None:
@@ -87,7 +87,7 @@ class Batcher:
         self._count(1, len(uploads), pixels)
         with self._changed:
             self._waiting.append(job)
-            self._changed.notify()
+            self._changed.notify_all()
         try:
             return await job.answer
         finally:
@@ -102,8 +102,8 @@ class Batcher:
         self._pixels += pixels
         self._monitor.queued_images.set(self._images)
 
-    def _work(self) -> None:
-        while self._work_on(self._next_batch()):
+    def _work(self, takes_large: bool) -> None:
+        while self._work_on(self._next_batch(takes_large)):
             pass
 
     def _work_on(self, batch: list[_Share]) -> bool:
@@ -115,33 +115,29 @@ class Batcher:
         except Exception:  # A fault of the device or of ours. Bad images do not raise.
             logger.exception("A batch failed.")
             results = None
-        if batch[0].uploads[0].pixels > BATCH_PIXELS:
-            with self._changed:
-                self._decoding_large = False
         batch[0].job.answer.get_loop().call_soon_threadsafe(self._deliver, batch, results)
         return True
 
-    def _next_batch(self) -> list[_Share]:
+    def _next_batch(self, takes_large: bool) -> list[_Share]:
         """Empty once the batcher is stopped."""
         with self._changed:
             while not self._stopped:
-                if batch := self._take_batch():
+                if batch := self._take_batch(takes_large):
                     if self._waiting:
-                        self._changed.notify()
+                        self._changed.notify_all()
                     return batch
                 self._changed.wait()
         return []
 
-    def _take_batch(self) -> list[_Share]:
+    def _take_batch(self, takes_large: bool) -> list[_Share]:
         """Takes jobs in turn. One that is not finished goes to the back, behind shorter ones."""
         batch: list[_Share] = []
         images = pixels = 0
         for job in list(self._waiting):
             if batch and job.tagger is not batch[0].job.tagger:
                 continue
-            if job.next_is_large() and (batch or self._decoding_large):
+            if job.next_is_large() and (batch or not takes_large):
                 continue
-            self._decoding_large |= job.next_is_large()
             start = job.taken
             while images < BATCH_SIZE and pixels < BATCH_PIXELS:
                 images += 1

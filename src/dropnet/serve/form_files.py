@@ -1,5 +1,6 @@
 """The files of a multipart form. Starlette's reader would spool large ones to disk."""
 
+import logging
 from collections.abc import Callable
 
 from python_multipart import MultipartParser
@@ -7,6 +8,9 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 
 from dropnet.serve.refusal import Refusal
+
+# A malformed form is told to its client, and must not be able to fill the log.
+logging.getLogger("python_multipart").setLevel(logging.ERROR)
 
 
 class FormFiles:
