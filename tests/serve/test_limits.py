@@ -124,10 +124,11 @@ def test_idle_connections_make_room_for_a_new_one(start):
 
 
 def test_connections_that_wait_for_results_are_kept_and_a_new_one_gets_503(start):
-    service = start(max_connections=2)
+    service = start(max_connections=1)
     service.gate.open.clear()
     waiting = service.begin(len(CROP), CROP)
-    service.wait_for_queue(1)  # On the second connection, which stays open and in use.
+    service.wait_for(lambda: service.gate.batch_sizes)
+    time.sleep(1.2)
     assert answer_on(service.begin(len(CROP), CROP)) == (503, "busy")
     service.gate.open.set()
     assert answer_on(waiting) == (200, None)
