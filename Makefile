@@ -24,8 +24,8 @@ gpu-check:
 	@added=$$(mktemp -d) && trap 'rm -rf "$$added"' EXIT && \
 	$(if $(WHEELS),$(GPU_PYTHON) -m pip install --quiet --no-index --no-deps \
 		--target "$$added" "$(WHEELS)"/*.whl &&) \
-	PYTHONPATH="$(CURDIR)/src:$$added$${PYTHONPATH:+:$$PYTHONPATH}" \
-	$(GPU_PYTHON) -m pytest tests/gpu --confcutdir tests/gpu --need-gpu -v -rA
+	PYTHONPATH="$(CURDIR)/src:$(CURDIR)/tests/gpu:$$added$${PYTHONPATH:+:$$PYTHONPATH}" \
+	$(GPU_PYTHON) -m pytest tests/gpu --confcutdir tests/gpu -p gpu_report -v -rA
 
 # Holds our calls and configs to NVIDIA's own packages. They exist for Linux, up to Python 3.12.
 bindings-check: $(BINDINGS)/.complete

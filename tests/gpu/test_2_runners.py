@@ -1,0 +1,83 @@
+import importlib.util
+import json
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).parents[2]
+each_model = pytest.mark.parametrize("name", ["pedestrian", "face"])
+
+
+def test_pinned_buffers_make_the_round_trip_from_another_thread(gpu):
+    from dropnet.runners.cuda_driver import Buffer
+
+    print(gpu.name, gpu.architecture)
+    values = np.random.default_rng(0).random((8, 1000), np.float32)
+
+    def round_trip():
+        with gpu.current():
+            buffer.host[:] = values
+            buffer.upload(8, stream)
+            gpu.call("cuStreamSynchronize", stream)
+            buffer.host[:] = 0
+            buffer.download(5, stream)
+            gpu.call("cuStreamSynchronize", stream)
+
+    with gpu.current(), ExitStack() as owner, ThreadPoolExecutor() as pool:
+        buffer, stream = Buffer(gpu, values.shape, owner), gpu.call("cuStreamCreate", 1)
+        owner.callback(gpu.call, "cuStreamDestroy", stream)
+        pool.submit(round_trip).result()
+        found = buffer.host.copy()
+    assert (found[:5] == values[:5]).all() and not found[5:].any()
+
+
+@each_model
+def test_cuda_passes_the_fp32_gate(core, name):
+    from dropnet.model_folder import ModelFolder
+    from dropnet.runners import open_runner
+    from dropnet.runners.onnx_runtime import has_gpu_package
+
+    if not has_gpu_package():
+        pytest.skip("onnxruntime-gpu is not installed")
+    from dropnet.export.engine.gate import Gate
+    from dropnet.export.engine.views import crop_views
+
+    model = ModelFolder.open(name)
+    gate = Gate(model, crop_views([], model.spec.input_size))
+    parity = gate.check(open_runner(model, "cuda", "fp32"), "fp32")
+    print(parity.summary())
+    assert parity.passed
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8", "fp32"])
+@each_model
+def test_an_engine_passes_its_gate_and_then_tags(gpu, python, name, precision):
+    if not any(map(importlib.util.find_spec, ("tensorrt", "tensorrt_rtx"))):
+        pytest.skip("TensorRT is not installed")
+    pytest.importorskip("onnx")
+    from dropnet.export.engine.build import rtx_architectures
+    from dropnet.runners.tensorrt_library import installed_library
+
+    library = installed_library()
+    if library.name == "tensorrt_rtx" and gpu.architecture not in rtx_architectures(library):
+        pytest.skip(f"TensorRT for RTX does not support {gpu.architecture}")
+    model = ["-m", name, "--precision", precision]
+    python("-m", "dropnet", "engine", *model)
+    examples = ROOT / "examples"
+    lines = python("-m", "dropnet", "tag", examples, *model, "--device", "tensorrt").splitlines()
+    assert sum("scores" in json.loads(line) for line in lines) == len(list(examples.rglob("*.jpg")))
+
+
+def test_throughput_is_reported(core, python, request):
+    from dropnet.runners.onnx_runtime import has_gpu_package
+
+    if not has_gpu_package():
+        request.getfixturevalue("gpu")
+    table = python(ROOT / "benchmarks/gpu_speed.py", reserve=0)
+    print(table)
+    assert "| pedestrian | cpu | fp32 |" in table
+    if not any(f"| {device} |" in table for device in ("cuda", "tensorrt", "cuda, training")):
+        pytest.skip("the installed libraries run nothing on a GPU")

@@ -1,0 +1,80 @@
+"""With `DEEPSTREAM_INCLUDES` set, the parser is built with DeepStream's own `nvdsinfer.h`."""
+
+import configparser
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import dropnet
+
+from dropnet.runners.engine_file import record_path
+from dropnet.thresholds import DecisionRule
+
+STAND_IN = Path(__file__).with_name("stand_in_deepstream")
+
+
+def write(model, engine, out, *options):
+    return dropnet(
+        "deepstream", "-m", model, "--engine", engine, "--class-id", 2, "--out", out, *options
+    )
+
+
+def read_config(folder):
+    config = configparser.ConfigParser()
+    config.read(folder / "nvinfer.txt")
+    return config["property"]
+
+
+def test_the_config_feeds_the_engine_what_it_takes(stand_in_engine, toy, tmp_path):
+    assert write(toy.path, stand_in_engine, tmp_path / "out").returncode == 0
+    config = read_config(tmp_path / "out")
+    engine = tmp_path / "out" / config["model-engine-file"]
+    assert engine.read_bytes() == stand_in_engine.read_bytes()
+    expected = {
+        "infer-dims": "3;32;16",
+        "model-color-format": "0",  # RGB
+        "net-scale-factor": "1",
+        "maintain-aspect-ratio": "0",
+        "operate-on-class-ids": "2",
+        "batch-size": "64",
+    }
+    assert {key: config[key] for key in expected} == expected
+    assert not {"offsets", "onnx-file", "network-input-order"} & set(config)
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+@pytest.mark.parametrize("thresholds", ["f1", "balanced"])
+def test_the_parser_decides_as_dropnet_does(stand_in_engine, toy, tmp_path, thresholds):
+    out, includes = tmp_path / "out", os.environ.get("DEEPSTREAM_INCLUDES", STAND_IN)
+    write(toy.path, stand_in_engine, out, "--thresholds", thresholds, "--threshold", "7up=0.9")
+    subprocess.run(["make", "-C", out, f"DEEPSTREAM_INCLUDES={includes}"], check=True)
+    host = [out / "host", out / read_config(out)["custom-lib-path"]]
+    host.append(read_config(out)["parse-classifier-func-name"])
+    subprocess.run(
+        ["g++", f"-I{includes}", STAND_IN / "host.cpp", "-ldl", "-o", host[0]], check=True
+    )
+
+    # Many of these tie, or lie within rounding of a threshold.
+    rng, rule = np.random.default_rng(0), DecisionRule.choose(toy.spec, thresholds, {"7up": 0.9})
+    scores = (rng.integers(10, 50, (2000, 6)) / 50 + rng.normal(0, 5e-6, (2000, 6))).astype("f4")
+    lines = subprocess.check_output([*host, "6"], input=scores.tobytes()).decode().splitlines()
+    names = toy.spec.attributes
+    assert lines == [
+        "".join(f"{index}={names[index]}\t" for index in np.flatnonzero(row))
+        for row in rule.decide(scores)
+    ]
+    assert subprocess.run([*host, "5"], input=scores.tobytes()).returncode == 1
+
+
+def test_an_engine_that_deepstream_must_not_load_is_refused(stand_in_engine, toy, tmp_path):
+    assert "another model" in write("face", stand_in_engine, tmp_path / "out").stderr
+    record = json.loads(record_path(stand_in_engine).read_text())
+    record["target"]["library"] = "tensorrt_rtx"
+    record_path(stand_in_engine).write_text(json.dumps(record))
+    done = write(toy.path, stand_in_engine, tmp_path / "out")
+    assert done.returncode == 2 and "TensorRT for RTX" in done.stderr
+    assert not (tmp_path / "out").exists()

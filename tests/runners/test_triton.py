@@ -1,0 +1,60 @@
+import json
+import runpy
+
+import onnx
+import pytest
+from google.protobuf import text_format
+from support import dropnet
+
+from dropnet import DropnetError
+from dropnet.export.deploy.triton import write_triton_model
+from dropnet.model_folder import ModelFolder
+
+
+def test_the_command_adds_to_a_repository_and_overwrites_nothing(toy, tmp_path):
+    repository = tmp_path / "repository"
+    for model in ("face", toy.path):
+        assert dropnet("triton", "-m", model, "--out", repository).returncode == 0
+    assert (repository / "toy/1/model.onnx").read_bytes() == toy.graph("fp32")
+    labels = (repository / "toy/labels.txt").read_text(encoding="utf-8")
+    assert tuple(labels.splitlines()) == toy.spec.attributes
+
+    (repository / "toy/config.pbtxt").write_text("edited")
+    again = dropnet("triton", "-m", toy.path, "--out", repository)
+    assert again.returncode == 2 and "not an empty folder" in again.stderr
+    assert (repository / "toy/config.pbtxt").read_text() == "edited"
+
+
+def test_a_name_of_two_lines_is_refused(toy, tmp_path):
+    spec = toy.path / "spec.json"
+    spec.write_bytes(spec.read_bytes().replace(b'"plain"', rb'"two\nlines"'))
+    with pytest.raises(DropnetError, match="not one line"):
+        write_triton_model(ModelFolder.open(toy.path), tmp_path / "repository", None)
+
+
+@pytest.mark.parametrize(
+    ("backend", "file"), [("onnxruntime", "model.onnx"), ("tensorrt", "model.plan")]
+)
+def test_the_config_fits_tritons_schema_and_the_file_beside_it(
+    nvidia_packages, stand_in_engine, toy, tmp_path, backend, file
+):
+    schema = runpy.run_path(nvidia_packages / "triton/tritonclient/grpc/model_config_pb2.py")
+    engine = stand_in_engine if backend == "tensorrt" else None
+    folder = write_triton_model(toy, tmp_path / "repository", engine)
+    config = text_format.Parse((folder / "config.pbtxt").read_text(), schema["ModelConfig"]())
+
+    assert (config.backend, config.max_batch_size) == (backend, 64)
+    graph = onnx.load_from_string((folder / "1" / file).read_bytes()).graph
+    types = {onnx.TensorProto.UINT8: "TYPE_UINT8", onnx.TensorProto.FLOAT: "TYPE_FP32"}
+    for (said,), (real,) in ((config.input, graph.input), (config.output, graph.output)):
+        tensor = real.type.tensor_type
+        assert (said.name, said.data_type) == (real.name, schema[types[tensor.elem_type]])
+        assert list(said.dims) == [side.dim_value for side in tensor.shape.dim[1:]]
+    assert (folder / config.output[0].label_filename).is_file()
+
+    carried = {key: json.loads(value.string_value) for key, value in config.parameters.items()}
+    spec = json.loads((toy.path / "spec.json").read_bytes())
+    for key in ("attributes", "groups", "thresholds", "terms"):
+        assert carried[key] == spec[key]
+    sides = {"H": 32, "W": 16, "C": 3}
+    assert [sides[axis] for axis in carried["preprocessing"]["layout"]] == config.input[0].dims
