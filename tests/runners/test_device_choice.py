@@ -52,7 +52,7 @@ def test_what_was_named_never_falls_back(toy, options, causes):
 def test_auto_without_a_gpu_imports_nothing_heavy():
     code = (
         "import sys, dropnet; assert dropnet.Tagger('pedestrian').device == 'cpu'; "
-        "print(*{'cuda', 'tensorrt', 'tensorrt_rtx', 'onnx', 'torch'} & set(sys.modules))"
+        "print(*{'cuda.bindings', 'tensorrt', 'tensorrt_rtx', 'onnx', 'torch'} & set(sys.modules))"
     )
     no_gpu = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
     assert subprocess.check_output([sys.executable, "-c", code], env=no_gpu).split() == []

@@ -68,9 +68,20 @@ def sort_nodes(graph: onnx.GraphProto) -> None:
 
 def on_cpu(graph: onnx.ModelProto, precision: str) -> Callable[[Crops], Scores]:
     """Runs one of these graphs with ONNX Runtime."""
-    runner = CpuRunner(graph.SerializeToString(), precision)
+    runner = CpuRunner(_quantising_in_fp32(graph).SerializeToString(), precision)
 
     def score(crops: Crops) -> Scores:
         return runner(cast(Crops, crops.transpose(0, 3, 1, 2).astype(np.float32, order="C")))
 
     return score
+
+
+def _quantising_in_fp32(model: onnx.ModelProto) -> onnx.ModelProto:
+    """ONNX Runtime 1.23, the last for JetPack 6, truncates FP16 values where it should round."""
+    model = copy.deepcopy(model)
+    for node in [node for node in model.graph.node if node.op_type == "QuantizeLinear"]:
+        for place, name in enumerate(node.input[:2]):
+            node.input[place] = wide = f"{node.name}.{place}.fp32"
+            model.graph.node.append(helper.make_node("Cast", [name], [wide], to=TensorProto.FLOAT))
+    sort_nodes(model.graph)
+    return model
