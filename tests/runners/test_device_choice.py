@@ -84,10 +84,8 @@ def test_a_cuda_provider_that_does_not_load_is_an_error(stand_in_cuda, toy):
 
 
 def test_the_clash_of_the_two_onnx_runtimes_is_named(toy, tmp_path, monkeypatch, caplog):
-    left_over = tmp_path / "site/onnxruntime_gpu-1.23.0.dist-info"
-    left_over.mkdir(parents=True)
-    (left_over / "METADATA").write_text("Name: onnxruntime-gpu\nVersion: 1.23.0\n")
-    monkeypatch.syspath_prepend(left_over.parent)
+    (tmp_path / "onnxruntime_gpu-1.23.0.dist-info").mkdir()
+    monkeypatch.setattr(onnxruntime, "__file__", str(tmp_path / "onnxruntime/__init__.py"))
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CPU])
     with pytest.raises(DropnetError, match=r"own the same files.*pip uninstall -y onnxruntime"):
         Tagger(toy.path, device="cuda")

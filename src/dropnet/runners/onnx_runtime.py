@@ -2,7 +2,7 @@
 
 import sys
 from contextlib import redirect_stdout
-from importlib import metadata
+from pathlib import Path
 from typing import Any, cast
 
 import onnxruntime
@@ -82,15 +82,16 @@ class CudaRunner:
 
 def has_gpu_package() -> bool:
     """Whether the user has installed a GPU build, even one that has since been overwritten."""
-    return _CUDA in onnxruntime.get_available_providers() or _is_installed("onnxruntime-gpu")
+    return _CUDA in onnxruntime.get_available_providers() or _gpu_package_is_installed()
 
 
-def _is_installed(package: str) -> bool:
-    return any(metadata.distributions(name=package))
+def _gpu_package_is_installed() -> bool:
+    # The two clash only within one folder, and importlib.metadata would slow every start.
+    return any(Path(onnxruntime.__file__).parents[1].glob("onnxruntime_gpu-*.dist-info"))
 
 
 def _why_no_gpu_build() -> str:
-    if _is_installed("onnxruntime-gpu"):
+    if _gpu_package_is_installed():
         return (
             "onnxruntime has overwritten onnxruntime-gpu: the two packages own the same files. "
             f"Run: {_KEEP_GPU_BUILD}"
