@@ -105,3 +105,11 @@ def test_a_target_that_rtx_lacks_is_named(tmp_path):
     done = engine_without_pytorch("-m", "face", "--target", "sm87", cwd=tmp_path)
     assert done.returncode == 2 and "sm86" in done.stderr and "not for sm87" in done.stderr
     assert not list(tmp_path.iterdir())
+
+
+@each_precision
+def test_a_fresh_export_builds_too(tiny_model, figures, precision, tmp_path):
+    options = ["-m", tiny_model, "--precision", precision, "--crops", figures.parent]
+    done = engine_without_pytorch(*options, "--target", "sm86", "--out", "tiny", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / "tiny").read_bytes()[1:4] == b"trt"

@@ -21,15 +21,13 @@ from dropnet.runners.tensorrt_engine import INPUT
 
 
 def with_planar_input(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Without its opening Cast and Transpose, the graph takes float32 [N, 3, H, W]."""
+    """With a Transpose in place of its opening Cast, the graph takes float32 [N, 3, H, W]."""
     model = copy.deepcopy(model)
     graph = model.graph
-    if [node.op_type for node in graph.node[:2]] != ["Cast", "Transpose"]:
+    first, *others = Wiring(model).consumers[graph.input[0].name]
+    if others or first.op_type != "Cast":
         raise DropnetError("model.onnx does not begin as dropnet writes it. Export it again.")
-    planar = graph.node[1].output[0]
-    del graph.node[:2]
-    for node in graph.node:
-        node.input[:] = [INPUT if name == planar else name for name in node.input]
+    first.CopyFrom(helper.make_node("Transpose", [INPUT], first.output, INPUT, perm=(0, 2, 3, 1)))
     batch, height, width, _ = graph.input[0].type.tensor_type.shape.dim
     shape = [batch.dim_param, 3, height.dim_value, width.dim_value]
     graph.input[0].CopyFrom(helper.make_tensor_value_info(INPUT, TensorProto.FLOAT, shape))
