@@ -31,14 +31,35 @@ class Scorer(nn.Module):
         self.register_buffer("offsets", torch.tensor(calibration.offsets))
         self.eval()
 
-    def forward(self, crops: Tensor) -> Tensor:
-        # In channels-last order, pooling is exported as a long chain of index arithmetic.
-        logits = self.network(as_pixels(crops).contiguous())
+    def calibrated(self, logits: Tensor) -> Tensor:
         return torch.sigmoid(logits * self.slopes + self.offsets)
 
     @torch.no_grad()
     def score(self, crops: Crops) -> Scores:
-        return self.forward(torch.from_numpy(crops)).numpy()
+        """By the path that training took."""
+        return self.calibrated(self.network(as_pixels(torch.from_numpy(crops)))).numpy()
+
+
+class _Graph(nn.Module):
+    """The same, arranged for export."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, scorer: Scorer, size: InputSize) -> None:
+        super().__init__()
+        self.scorer = scorer
+        # A row long: broadcast three values at a time, they would take 40% of INT8's time.
+        for name in ("mean", "std"):
+            self.register_buffer(
+                name, getattr(scorer.network, name).flatten().repeat(size.width, 1)
+            )
+        self.eval()
+
+    def forward(self, crops: Tensor) -> Tensor:
+        # In channels-last order, pooling is exported as a long chain of index arithmetic.
+        pixels = ((crops.float() - self.mean) / self.std).permute(0, 3, 1, 2).contiguous()
+        return self.scorer.calibrated(self.scorer.network.backbone(pixels))
 
 
 def to_onnx(scorer: Scorer, size: InputSize) -> onnx.ModelProto:
@@ -47,7 +68,7 @@ def to_onnx(scorer: Scorer, size: InputSize) -> onnx.ModelProto:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
             program = torch.onnx.export(
-                scorer,
+                _Graph(scorer, size),
                 (torch.zeros(2, size.height, size.width, 3, dtype=torch.uint8),),
                 input_names=["crops"],
                 output_names=["scores"],

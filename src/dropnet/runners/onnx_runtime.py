@@ -5,6 +5,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any, cast
 
+import cv2
 import onnxruntime
 
 from dropnet.arrays import Crops, Scores
@@ -13,6 +14,7 @@ from dropnet.errors import DropnetError
 # For programs that imported onnxruntime before dropnet could set its switch.
 onnxruntime.disable_telemetry_events()
 
+_AVX512_VNNI = 23  # OpenCV's CV_CPU_AVX_512VNNI, which its Python module does not name.
 _CUDA = "CUDAExecutionProvider"
 _CUDA_OPTIONS = {
     "use_tf32": "0",  # TF32 keeps 10 bits of each mantissa, too few for FP32's gate.
@@ -28,8 +30,9 @@ def session_options() -> Any:
     # Callers run batches side by side, which scales better than threads within a small network.
     options.intra_op_num_threads = 1
     options.log_severity_level = 3
-    # On x86 without VNNI, the fastest INT8 kernels saturate. This picks exact ones there.
-    options.add_session_config_entry("session.x64quantprecision", "1")
+    # On x86 without VNNI the fastest INT8 kernels saturate. The exact ones are slower everywhere.
+    if not cv2.checkHardwareSupport(_AVX512_VNNI):
+        options.add_session_config_entry("session.x64quantprecision", "1")
     return options
 
 
