@@ -39,7 +39,7 @@ class Augmentation(_Section, frozen=True):
     rotation: Annotated[float, Meta(ge=0, le=180)] = 5
     light: Annotated[float, Meta(ge=0, le=0.9)] = 0.15
     erase: Probability = 0.25
-    noise: Probability = 0.2
+    noise: Probability = 0.15
 
 
 class Recipe(_Section, frozen=True):
@@ -47,7 +47,7 @@ class Recipe(_Section, frozen=True):
     backbone: str = "mobilenetv4_conv_small.e2400_r224_in1k"
     pretrained: bool = True
     input_size: InputSize | None = None  # None: by the shape of the crops
-    epochs: Annotated[int, Meta(ge=1, le=100_000)] = 20
+    epochs: Annotated[int, Meta(ge=1, le=100_000)] = 10
     batch_size: Annotated[int, Meta(ge=2)] = 64
     dropout: Annotated[float, Meta(ge=0, lt=1)] = 0.2
     validation_share: Annotated[float, Meta(gt=0, lt=1)] = 0.1
