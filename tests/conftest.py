@@ -10,6 +10,13 @@ from dropnet import Tagger
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_cached_engines(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DROPNET_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def tagger():
     return Tagger("pedestrian")

@@ -1,6 +1,5 @@
 """`dropnet export`: from a finished run to a model folder."""
 
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
@@ -12,10 +11,11 @@ from dropnet.evaluation import evaluate
 from dropnet.export.card import model_card, weights_terms
 from dropnet.export.equalise import equalised
 from dropnet.export.graph import Scorer, to_onnx
+from dropnet.export.new_folder import check_unused, write_new_folder
 from dropnet.export.quantise import quantise, quantised_tensors
 from dropnet.export.ranges import activation_ranges
 from dropnet.export.rounding import with_rounded_weights
-from dropnet.files import PARTIAL_SUFFIX, sha256, write_atomically
+from dropnet.files import sha256
 from dropnet.model_folder import SPEC_FILE
 from dropnet.parity import Reference, check_decisions, check_scores, score_in_batches
 from dropnet.runners.onnx_runtime import CpuRunner
@@ -33,8 +33,7 @@ def export_run(run_folder: Path, out: Path, log: Callable[[str], None]) -> Model
     run = read_run(run_folder)
     if run.outcome is None:
         raise DropnetError(f"{run_folder} is not trained yet. Repeat its train command to go on.")
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise DropnetError(f"{out} exists and is not an empty folder. Choose another --out.")
+    check_unused(out)
     samples = read_samples(run_folder)
     scorer = Scorer(read_network(run_folder, run), run.outcome.calibration)
     rules = rules_by_set(run.vocabulary, run.outcome.thresholds)
@@ -88,20 +87,5 @@ def export_run(run_folder: Path, out: Path, log: Callable[[str], None]) -> Model
     )
     card = model_card(out.resolve().name, run.recipe.about, spec, figures)
     files = {_FILE_NAMES[precision]: graph for precision, graph in graphs.items()}
-    _write_folder(out, {**files, "README.md": card.encode(), SPEC_FILE: document_bytes(spec)})
+    write_new_folder(out, {**files, "README.md": card.encode(), SPEC_FILE: document_bytes(spec)})
     return spec
-
-
-def _write_folder(out: Path, files: dict[str, bytes]) -> None:
-    out = out.resolve()
-    partial = out.with_name(out.name + PARTIAL_SUFFIX)
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    try:
-        for name, content in files.items():
-            write_atomically(partial / name, content)
-        if out.exists():
-            out.rmdir()
-        partial.rename(out)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
