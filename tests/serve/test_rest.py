@@ -181,3 +181,17 @@ def test_no_url_is_fetched_and_no_path_is_opened(service):
             assert ["error" in record for record in answer.json()["results"]] == [True, True]
         assert [service.predict(content=name).status_code for name in names] == [422, 422]
         assert select.select([listener], [], [], 0)[0] == []
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_a_client_that_offers_http2_gets_its_answer_in_http1(service, chunked):
+    image = PEOPLE[0].read_bytes()
+    offer = {
+        "Connection": "Upgrade, HTTP2-Settings",
+        "Upgrade": "h2c",
+        "HTTP2-Settings": "AAMAAABk",
+    }
+    expected = service.predict(content=image).raise_for_status().json()
+    for _ in range(2):  # The connection stays usable.
+        body = iter([image[:99], image[99:]]) if chunked else image
+        assert service.predict(content=body, headers=offer).json() == expected

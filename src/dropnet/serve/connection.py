@@ -11,6 +11,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from dropnet.serve.refusal import Refusal, busy
 from dropnet.serve.settings import Limits
+from dropnet.serve.upgrades import DecliningParser
 
 MAX_HEAD_BYTES = 64 * 2**10
 _MOST_PIPELINED = 32
@@ -23,6 +24,7 @@ class LimitedConnection(HttpToolsProtocol):
     def __init__(self, limits: Limits, refuse: Callable[[Refusal], Response], **given: Any) -> None:
         super().__init__(**given)
         self.ws_protocol_class = None
+        self.parser = self._declining = DecliningParser(self)  # type: ignore[assignment]
         self._limits = limits
         self._refuse = refuse
         self._deadline: asyncio.TimerHandle | None = None
@@ -54,6 +56,8 @@ class LimitedConnection(HttpToolsProtocol):
             self.transport.close()
 
     def on_headers_complete(self) -> None:
+        if self._declining.is_at_offer():
+            return
         super().on_headers_complete()
         self._bytes_outside_body = 0
         self._keep_deadline()
@@ -63,6 +67,8 @@ class LimitedConnection(HttpToolsProtocol):
         self._bytes_outside_body = 0
 
     def on_message_complete(self) -> None:
+        if self._declining.is_at_offer():
+            return
         super().on_message_complete()
         if not self.cycle.response_complete:
             self._waiting_since = None
