@@ -21,7 +21,7 @@ ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
 RUN --mount=type=bind,target=/source \
     pip install "/source[serve,cuda,tensorrt]" \
     && pip uninstall -y onnxruntime \
-    && pip install --force-reinstall --no-deps "onnxruntime-gpu>=1.21"
+    && pip install --force-reinstall --no-deps "onnxruntime-gpu>=1.23.2"
 USER 10001
 CMD ["serve", "--host", "0.0.0.0"]
 

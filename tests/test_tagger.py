@@ -79,6 +79,13 @@ def test_a_wrong_type_or_shape_is_an_error(tagger, images, message):
         tagger.tag(images)
 
 
+def test_scores_that_are_not_numbers_never_become_a_record():
+    tagger = Tagger("pedestrian")
+    tagger.runner = lambda crops: np.full((len(crops), 30), np.nan)
+    with pytest.raises(DropnetError, match="not numbers"):
+        tagger.tag(PEOPLE)
+
+
 def test_an_override_changes_one_decision():
     [always], [never] = (
         Tagger("pedestrian", overrides={"hat": value}).tag(PEOPLE[:1]) for value in (0, 1)

@@ -95,7 +95,13 @@ class Tagger:
     def score(self, prepared: Sequence[Prepared]) -> Scores:
         """One row for each item that has a crop."""
         crops = [item.crop for item in prepared if item.crop is not None]
-        return self.runner(np.stack(crops)) if crops else np.empty((0, len(self.attributes)))
+        scores = self.runner(np.stack(crops)) if crops else np.empty((0, len(self.attributes)))
+        if not np.isfinite(scores).all():
+            raise DropnetError(
+                f"{self.model.name} gave scores that are not numbers, in {self.precision} on "
+                f"{self.device}. Use another precision."
+            )
+        return scores
 
     def results(
         self, prepared: Sequence[Prepared], scores: Scores, rule: DecisionRule

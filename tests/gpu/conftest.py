@@ -9,6 +9,7 @@ import time
 import pytest
 
 SECONDS = 450  # For all of them together.
+FAIR_SECONDS = 180  # A command that had this long, and did not end, has failed.
 CORE = ("msgspec", "onnxruntime", "cv2", "PIL", "pillow_heif", "typer", "rich", "filelock")
 
 
@@ -55,6 +56,8 @@ def python(core, tmp_path_factory):
                 command, capture_output=True, text=True, env=environment, timeout=max(left, 0.01)
             )
         except subprocess.TimeoutExpired:
+            if left > FAIR_SECONDS:
+                raise
             pytest.skip(f"out of time: {' '.join(command[1:])}")
         print(done.stderr)
         assert done.returncode == 0

@@ -9,6 +9,21 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 each_model = pytest.mark.parametrize("name", ["pedestrian", "face"])
+# In a process of its own, where the engines of the tests before it are in the cache.
+SHARED_RUNNER = """
+from concurrent.futures import ThreadPoolExecutor
+from dropnet import Tagger
+from dropnet.export.engine.views import crop_views
+
+tagger = Tagger("pedestrian")
+crops = crop_views([], tagger.model.spec.input_size)
+expected = Tagger("pedestrian", device="cpu", precision="fp32").runner(crops[:200])
+parts = [slice(start, start + size) for start in range(0, 50, 10) for size in (1, 33, 150)]
+with ThreadPoolExecutor(4) as pool:
+    for part, scores in zip(parts, pool.map(lambda part: tagger.runner(crops[part]), parts)):
+        assert abs(scores - expected[part]).max() < 0.25
+print(tagger.device)
+"""
 
 
 def test_pinned_buffers_make_the_round_trip_from_another_thread(gpu):
@@ -69,6 +84,16 @@ def test_an_engine_passes_its_gate_and_then_tags(gpu, python, name, precision):
     examples = ROOT / "examples"
     lines = python("-m", "dropnet", "tag", examples, *model, "--device", "tensorrt").splitlines()
     assert sum("scores" in json.loads(line) for line in lines) == len(list(examples.rglob("*.jpg")))
+
+
+def test_threads_share_a_gpu_runner_with_batches_of_any_size(core, python):
+    from dropnet.runners.onnx_runtime import has_gpu_package
+
+    if not (has_gpu_package() or any(map(importlib.util.find_spec, ("tensorrt", "tensorrt_rtx")))):
+        pytest.skip("neither TensorRT nor onnxruntime-gpu is installed")
+    if (device := python("-c", SHARED_RUNNER).strip()) == "cpu":
+        pytest.skip("no engine was built, and CUDA does not start")
+    print(device)
 
 
 def test_throughput_is_reported(core, python, request):

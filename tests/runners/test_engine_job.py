@@ -10,6 +10,7 @@ from support import PEOPLE, dropnet
 from dropnet import DropnetError, Tagger
 from dropnet.errors import CheckFailed
 from dropnet.export.engine import job as job_module
+from dropnet.export.engine.gate import Gate
 from dropnet.export.engine.views import crop_views
 from dropnet.images import load_crop
 from dropnet.runners.engine_file import record_path
@@ -41,6 +42,15 @@ def test_an_engine_that_fails_is_not_kept(stand_in_gpu, job, tmp_path, precision
     with pytest.raises(CheckFailed, match=why):
         job.build_here(precision, tmp_path / "toy.engine")
     assert not list(tmp_path.rglob("*.engine*"))
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_a_dead_rare_attribute_fails_though_nearly_all_decisions_are_equal(tagger, precision):
+    gate = Gate(tagger.model, crop_views([], tagger.model.spec.input_size)[:64])
+    fp32 = Tagger("pedestrian", precision="fp32").runner
+    alive = np.array(tagger.attributes) != "upper_red"
+    parity = gate.check(lambda crops: fp32(crops) * alive, precision, batch_sizes=(32,))
+    assert "a score differs" in parity.failure
 
 
 def test_a_cached_engine_is_checked_again_but_not_built_again(

@@ -31,8 +31,9 @@ def engine(
     if verify and (target or out or precision != "auto"):
         raise DropnetError("--verify builds nothing, so leave out --target, --out and --precision.")
     from dropnet.model_folder import ModelFolder
+    from dropnet.runners.tensorrt_library import tensorrt_extra
 
-    with needs_extra("tensorrt-rtx" if target else "tensorrt"):
+    with needs_extra("tensorrt-rtx" if target else tensorrt_extra()):
         from dropnet.export.engine.job import EngineJob
     job = EngineJob(ModelFolder.open(model), crops or (), log)
     if target is not None:

@@ -14,13 +14,14 @@ import numpy as np
 
 from dropnet.errors import DropnetError
 from dropnet.extras import needs_extra
+from dropnet.runners.tensorrt_library import tensorrt_extra
 
 
 class Gpu:
     """The first GPU that `CUDA_VISIBLE_DEVICES` leaves visible."""
 
     def __init__(self) -> None:
-        with needs_extra("tensorrt"):
+        with needs_extra(tensorrt_extra()):
             from cuda.bindings import driver
         self.driver: Any = driver
         try:

@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any, cast
 
 import cv2
+import numpy as np
 import onnxruntime
 
 from dropnet.arrays import Crops, Scores
+from dropnet.batching import BATCH_SIZE
 from dropnet.errors import DropnetError
 
 # For programs that imported onnxruntime before dropnet could set its switch.
@@ -77,10 +79,14 @@ class CudaRunner:
         self._input = self._session.get_inputs()[0].name
 
     def __call__(self, crops: Crops) -> Scores:
+        # Always one shape: ONNX Runtime plans every convolution anew when the shape changes.
+        padded = np.pad(crops, ((0, -len(crops) % BATCH_SIZE), (0, 0), (0, 0), (0, 0)))
+        batches = padded.reshape(-1, BATCH_SIZE, *crops.shape[1:])
         try:
-            return cast(Scores, self._session.run(None, {self._input: crops})[0])
+            scores = [self._session.run(None, {self._input: batch})[0] for batch in batches]
         except Exception as error:
             raise DropnetError(f"ONNX Runtime failed on the GPU: {error}") from error
+        return np.concatenate(scores)[: len(crops)]
 
 
 def has_gpu_package() -> bool:

@@ -33,6 +33,11 @@ class Library:
         return DropnetError(f"{self.name} {self.version} cannot {what}. {causes}".strip())
 
 
+def tensorrt_extra() -> str:
+    """Where TensorRT came with the system, as on a Jetson, pip must not add a second one."""
+    return "jetson" if importlib.util.find_spec("tensorrt") else "tensorrt"
+
+
 def installed_library() -> Library:
     """TensorRT itself where both are installed: it supports more GPUs."""
     only_rtx = importlib.util.find_spec("tensorrt_rtx") and not importlib.util.find_spec("tensorrt")

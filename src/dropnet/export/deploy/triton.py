@@ -20,8 +20,8 @@ output {{ name: "{output}" data_type: TYPE_FP32 dims: [{attributes}] label_filen
 dynamic_batching {{ }}
 """
 _RESIZE = (
-    "Stretch the whole crop to height and width with OpenCV: INTER_AREA if either side shrinks, "
-    "else INTER_LINEAR."
+    "Stretch the whole crop with OpenCV: first shrink each side that is too long with INTER_AREA, "
+    "then grow each side that is too short with INTER_LINEAR."
 )
 _DECISION = (
     f"Round each score to {SCORE_DECIMALS} decimals. One that reaches its threshold is a tag. "

@@ -41,7 +41,7 @@ def _aim(library: Library, config: Any, architecture: str) -> None:
     if architecture not in (known := rtx_architectures(library)):
         raise DropnetError(
             f"TensorRT for RTX builds for {', '.join(known)}, not for {architecture}. For other "
-            "GPUs, such as a Jetson's, run dropnet engine there with the 'tensorrt' extra."
+            "GPUs, such as a Jetson's, run dropnet engine there: see docs/gpu.md."
         )
     config.num_compute_capabilities = 1
     capability = getattr(library.api.ComputeCapability, architecture.upper())

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import onnx
 
-from dropnet.errors import DropnetError
+from dropnet.errors import CheckFailed, DropnetError
 from dropnet.export.engine.gate import Gate
 from dropnet.export.engine.graphs import in_fp16, on_cpu, with_planar_input
 from dropnet.export.engine.int8 import int8_candidates, with_int8
@@ -37,8 +37,10 @@ def _most_int8(
         layers = candidates[spared:]
         graph = in_fp16(with_int8(fp32, layers, ranges, rounded))
         parity = gate.check(on_cpu(graph, "int8"), "int8", batch_sizes=(32,))
-        if min(parity.agreement.values()) >= _WANTED_AGREEMENT:
+        if parity.passed and min(parity.agreement.values()) >= _WANTED_AGREEMENT:
             break
+    if not parity.passed:
+        raise CheckFailed(f"The int8 graph fails already on the CPU: {parity.failure}. Use fp16.")
     convolutions = sum(node.op_type == "Conv" for node in fp32.graph.node)
     log(f"{len(layers)} of {convolutions} convolutions are in INT8, and the rest in FP16.")
     return graph

@@ -85,16 +85,16 @@ class EngineJob:
         cached = None
         with suppress(DropnetError):  # A damaged one is built again.
             cached = cache.find(precision)
-        if cached is None:
-            with cache.gpu.current():
-                engine = self._build(cache.library, cache.target, precision)
-            return self._admit(cache, engine)
-        self._log(f"Checking {cache.path(precision)} again. To build anew, delete it.")
-        try:
-            return self._admit(cache, cached)
-        except CheckFailed:
-            cache.discard(precision)
-            raise
+        if cached:
+            self._log(f"Checking {cache.path(precision)} again. To build anew, delete it.")
+            try:
+                return self._admit(cache, cached)
+            except CheckFailed as failure:
+                self._log(str(failure))
+                cache.discard(precision)
+        with cache.gpu.current():
+            engine = self._build(cache.library, cache.target, precision)
+        return self._admit(cache, engine)
 
     def _build(self, library: Library, target: Target, precision: Precision) -> Engine:
         self._log(f"Building {precision} for {target}. This may take minutes.")
