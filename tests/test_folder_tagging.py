@@ -4,7 +4,7 @@ import os
 import shutil
 import subprocess
 import time
-from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -12,6 +12,7 @@ import pytest
 from support import DROPNET, PEOPLE, dropnet
 
 from dropnet import DropnetError, Tagger, folder_tagging
+from dropnet.errors import ImageError
 from dropnet.folder_tagging import tag_into_file
 from dropnet.outputs import text
 from dropnet.outputs.ledger import Ledger, open_ledger
@@ -71,10 +72,16 @@ def test_each_format_holds_the_taggers_results(tagger, out):
     assert rows(out) == expected_rows(tagger)
 
 
-@every_format
-@pytest.mark.parametrize("step", ["add", "settle", "announce"])
-@pytest.mark.parametrize("calls", [1, 2, 3])
-def test_a_kill_at_any_step_loses_and_doubles_nothing(tagger, out, step, calls, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "step", "calls"),
+    [
+        *product(["out.jsonl", "out.csv"], ["add", "settle"], [1, 2, 3]),
+        *product(["out.parquet"], ["add"], [1, 2, 3]),
+        *product(["out.parquet"], ["announce", "settle"], [1]),
+    ],
+)
+def test_a_kill_at_any_step_loses_and_doubles_nothing(tagger, name, step, calls, monkeypatch):
+    out = Path(name)
     real, counted = getattr(Ledger, step), iter(range(1, 99))
 
     def fatal(*arguments):
@@ -82,7 +89,7 @@ def test_a_kill_at_any_step_loses_and_doubles_nothing(tagger, out, step, calls, 
             raise Killed
         return real(*arguments)
 
-    with monkeypatch.context() as patch, suppress(Killed):
+    with monkeypatch.context() as patch, pytest.raises(Killed):
         patch.setattr(Ledger, step, fatal)
         tag(tagger, out)
     tag(tagger, out)
@@ -132,13 +139,60 @@ def test_a_second_run_adds_only_new_images(tagger, out):
 
 
 @every_format
-def test_a_changed_image_is_not_left_with_its_old_row(tagger, out):
+@pytest.mark.parametrize("killed_after", [None, "take_back", "pending"])
+def test_changed_and_mended_images_get_new_rows(tagger, out, killed_after, monkeypatch):
+    shutil.copy(PEOPLE[0], "in/two\nlines.jpg")
     tag(tagger, out)
     shutil.copy(PEOPLE[0], "in/empty.jpg")
-    with pytest.raises(DropnetError, match=r"in/empty\.jpg has changed"):
-        tag(tagger, out)
-    tag(tagger, out, restart=True)
+    shutil.copy(PEOPLE[1], "in/two\nlines.jpg")
+    if killed_after:
+        real = getattr(Ledger, killed_after)
+
+        def fatal(ledger, *arguments):
+            found = real(ledger, *arguments)
+            if ledger.superseded:
+                raise Killed
+            return found
+
+        with monkeypatch.context() as patch, pytest.raises(Killed):
+            patch.setattr(Ledger, killed_after, fatal)
+            tag(tagger, out)
+    tally = tag(tagger, out)
+    assert (tally.rows, tally.failed) == (10, 0)
+    assert tally.earlier >= 8
+    assert sorted(rows(out)) == expected_rows(tagger)
+
+
+@every_format
+def test_a_passing_failure_is_tried_again(tagger, out, monkeypatch):
+    def share_is_down(*_, **__):
+        raise ImageError("unreadable_image", "Input/output error")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("dropnet.tagger.decode", share_is_down)
+        assert tag(tagger, out).failed == 9
+    assert tag(tagger, out).failed == 1
+    assert sorted(rows(out)) == expected_rows(tagger)
+
+
+def test_an_output_that_is_moved_meanwhile_ends_the_job(tagger):
+    out = Path("out.csv")
+    with pytest.raises(DropnetError, match="was moved"):
+        tag(tagger, out, on_progress=lambda _: out.rename("peek.csv"))
+    tag(tagger, out)
     assert rows(out) == expected_rows(tagger)
+
+
+def test_an_output_that_is_a_link_stays_one(tagger):
+    Path("out.csv").symlink_to("elsewhere.csv")
+    tag(tagger, Path("out.csv"))
+    assert len(rows(Path("elsewhere.csv"))) == 9
+
+
+def test_restart_replaces_our_own_results(tagger):
+    tag(Tagger("face"), Path("out.csv"))
+    tag(tagger, Path("out.csv"), restart=True)
+    assert rows(Path("out.csv")) == expected_rows(tagger)
 
 
 @pytest.mark.parametrize(

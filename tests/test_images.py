@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 import pytest
 from PIL import Image, ImageCms, ImageOps
-from support import FACES
+from support import FACES, PEOPLE
 
 from dropnet.errors import ImageError
 from dropnet.images import decode, resize
@@ -96,6 +96,18 @@ def test_a_colour_profile_is_applied_and_a_broken_one_ignored():
 def test_a_cut_off_file_is_an_error(kind, share):
     file = encoded(CLEAN, kind)
     assert error_code(file[: int(share * len(file))]) == "unreadable_image"
+
+
+@pytest.mark.parametrize("path", PEOPLE, ids=lambda path: path.stem)
+def test_a_jpeg_that_was_filled_up_with_zeros_is_an_error(path):
+    file = path.read_bytes()
+    assert error_code(file[: len(file) // 2].ljust(len(file), b"\0")) == "unreadable_image"
+    assert distance(decode(file + bytes(99)), decode(file)) == 0
+
+
+@pytest.mark.parametrize("mode", ["I", "F"])
+def test_32_bits_of_unknown_range_are_an_error(mode):
+    assert error_code(Image.fromarray(CLEAN).convert(mode)) == "unreadable_image"
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")

@@ -63,6 +63,8 @@ def decode(image: ImageInput, *, bgr: bool = False) -> Pixels:
         if isinstance(image, Image.Image):
             return _as_shown(image)
         with _open_stream(image) as stream, Image.open(stream, formats=_FORMATS) as opened:
+            if opened.format == "JPEG":
+                _check_jpeg_end(stream)
             return _as_shown(opened)
 
 
@@ -91,6 +93,16 @@ def _check_length(length: int) -> None:
         raise ImageError("unreadable_image", "The file is empty.")
     if length > MAX_FILE_BYTES:
         raise ImageError("image_too_large", f"The file is over {MAX_FILE_BYTES >> 20} MiB.")
+
+
+def _check_jpeg_end(stream: BinaryIO) -> None:
+    """A broken download can end in zeros, which the decoder would take for picture data."""
+    scan = stream.tell()
+    stream.seek(-2, os.SEEK_END)
+    ends_in_zeros = stream.read() == b"\0\0"
+    stream.seek(scan)
+    if ends_in_zeros and b"\xff\xd9" not in stream.read():
+        raise ImageError("unreadable_image", "The file is cut off, and filled up with zeros.")
 
 
 def _check_size(width: int, height: int) -> None:
@@ -129,10 +141,10 @@ def _as_shown(image: Image.Image) -> Pixels:
     with suppress(SyntaxError, struct.error):  # Viewers ignore damaged EXIF too.
         turn = _TURN_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     profile = image.info.get("icc_profile")
-    if image.mode.startswith("I"):
+    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    elif image.mode == "F":
-        raise ImageError("unreadable_image", "Its pixels are floats. Save it with 8 or 16 bits.")
+    elif image.mode in ("I", "F"):
+        raise ImageError("unreadable_image", "It has 32 bits a pixel. Save it with 8 or 16.")
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))

@@ -1,13 +1,16 @@
 """Result files that survive a kill, and hold one job's results only."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from dropnet.errors import DropnetError
+from dropnet.errors import DropnetError, ImageError
+from dropnet.files import path_text
+from dropnet.images import decode
 from dropnet.outputs.ledger import Ledger, ledger_path, open_ledger
-from dropnet.outputs.result_file import ResultFile
+from dropnet.outputs.result_file import ResultFile, read_checksum
 from dropnet.outputs.text import CsvFile, JsonLinesFile
 
 __all__ = ["ResultFile", "open_result_file"]
@@ -19,11 +22,14 @@ def open_result_file(
 ) -> Iterator[ResultFile]:
     """A new file, or the one that a job with equal `settings` left."""
     kind = _format_of(path)
+    path = path.resolve() if path.is_symlink() else path
     if path.exists() and not ledger_path(path).exists():
         raise _not_ours(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     with open_ledger(path) as ledger:
         file = kind(path, attributes, ledger)
+        if path.exists() and ledger.settings and _is_superseded(path, ledger):
+            path.unlink()
         if path.exists() and not (ledger.settings and file.recover()):
             raise _not_ours(path)
         deleted = ledger.settings and ledger.written.length and not path.exists()
@@ -33,6 +39,7 @@ def open_result_file(
             ledger.add(file.header())
         else:
             _check_same_job(path, ledger, settings)
+            _remove_outdated_rows(file)
         file.flush()
         yield file
         file.finish()
@@ -67,5 +74,27 @@ def _check_same_job(path: Path, ledger: Ledger, settings: dict[str, Any]) -> Non
         raise DropnetError(
             f"{path} is from a job that differs in: {', '.join(differing)}. {advice}"
         )
-    if changed := ledger.first_changed():
-        raise DropnetError(f"{changed} has changed since it was tagged into {path}. {advice}")
+
+
+def _remove_outdated_rows(file: ResultFile) -> None:
+    file.flush()
+    if outdated := file.ledger.outdated(_works_now):
+        file.ledger.take_back(file.chunks_without(set(map(path_text, outdated))), outdated)
+        file.path.unlink(missing_ok=True)
+
+
+def _is_superseded(path: Path, ledger: Ledger) -> bool:
+    if ledger.superseded is None:
+        return False
+    with path.open("rb") as file:
+        return read_checksum(file) == ledger.superseded
+
+
+def _works_now(path: str) -> bool:
+    if Path(path).is_dir():
+        return os.access(path, os.R_OK | os.X_OK)
+    try:
+        decode(path)
+    except ImageError:
+        return False
+    return True

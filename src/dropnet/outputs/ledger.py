@@ -8,7 +8,7 @@ after a kill it is known exactly what the file may hold.
 import json
 import os
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ FORMAT_VERSION = 1
 SUFFIX = ".progress"
 _APPLICATION_ID = int.from_bytes(b"drop", "big")
 _TABLES = (
-    "job (settings TEXT, written TEXT, announced TEXT)",
+    "job (settings TEXT, written TEXT, announced TEXT, superseded TEXT)",
     "images (path BLOB PRIMARY KEY, stamp TEXT, failed INTEGER) WITHOUT ROWID",
     "pending (chunk BLOB)",
 )
@@ -50,11 +50,19 @@ class Ledger:
         text = self._one("SELECT announced FROM job")
         return Checksum(*json.loads(text)) if text else None
 
+    @property
+    def superseded(self) -> Checksum | None:
+        """Of a result file whose rows have moved back into the pending chunks."""
+        text = self._one("SELECT superseded FROM job")
+        return Checksum(*json.loads(text)) if text else None
+
     def start(self, settings: dict[str, Any]) -> None:
         with self._database as database:
             for table in ("job", "images", "pending"):
                 database.execute(f"DELETE FROM {table}")
-            database.execute("INSERT INTO job VALUES (?, '[0, 0]', NULL)", [json.dumps(settings)])
+            database.execute(
+                "INSERT INTO job VALUES (?, '[0, 0]', NULL, NULL)", [json.dumps(settings)]
+            )
 
     def add(self, chunk: bytes, images: Sequence[tuple[str, bool]] = ()) -> None:
         """images: each one's path, and whether it got an error record."""
@@ -64,9 +72,22 @@ class Ledger:
             database.execute("INSERT INTO pending VALUES (?)", [chunk])
 
     def pending(self) -> Iterator[bytes]:
-        return (
-            row[0] for row in self._database.execute("SELECT chunk FROM pending ORDER BY rowid")
-        )
+        """The chunks that are there now, one at a time."""
+        rows = self._database.execute("SELECT rowid FROM pending ORDER BY rowid").fetchall()
+        return (self._one("SELECT chunk FROM pending WHERE rowid = ?", *row) for row in rows)
+
+    def take_back(self, kept: Iterable[bytes], forgotten: Iterable[str]) -> None:
+        """Makes `kept` the whole of the results, still to be written to an empty file."""
+        with self._database as database:
+            last = self._one("SELECT coalesce(max(rowid), 0) FROM pending")
+            database.executemany("INSERT INTO pending VALUES (?)", zip(kept))
+            database.execute("DELETE FROM pending WHERE rowid <= ?", [last])
+            database.executemany(
+                "DELETE FROM images WHERE path = ?", zip(map(os.fsencode, forgotten))
+            )
+            database.execute(
+                "UPDATE job SET superseded = written, written = '[0, 0]', announced = NULL"
+            )
 
     def announce(self, checksum: Checksum) -> None:
         with self._database as database:
@@ -75,7 +96,10 @@ class Ledger:
     def settle(self, checksum: Checksum) -> None:
         """Notes that the result file now holds the pending chunks."""
         with self._database as database:
-            database.execute("UPDATE job SET written = ?, announced = NULL", [json.dumps(checksum)])
+            database.execute(
+                "UPDATE job SET written = ?, announced = NULL, superseded = NULL",
+                [json.dumps(checksum)],
+            )
             database.execute("DELETE FROM pending")
 
     def has(self, path: str) -> bool:
@@ -86,12 +110,13 @@ class Ledger:
         rows, failed = self._database.execute("SELECT count(*), sum(failed) FROM images").fetchone()
         return rows, failed or 0
 
-    def first_changed(self) -> str | None:
-        """An image whose row is out of date. One that is gone keeps its row."""
-        for path, stamp in self._database.execute("SELECT path, stamp FROM images"):
-            if _stamp(path) not in (stamp, None):
-                return os.fsdecode(path)
-        return None
+    def outdated(self, works_now: Callable[[str], bool]) -> list[str]:
+        """Images that have changed, or that failed and no longer do. One that is gone is not."""
+        return [
+            os.fsdecode(path)
+            for path, stamp, failed in self._database.execute("SELECT * FROM images")
+            if _stamp(path) not in (stamp, None) or (failed and works_now(os.fsdecode(path)))
+        ]
 
     def _one(self, query: str, *values: object) -> Any:
         return self._database.execute(query, values).fetchone()[0]

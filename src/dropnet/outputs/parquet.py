@@ -16,6 +16,11 @@ _ROWS_IN_GROUP = 8192
 
 
 class ParquetFile(ResultFile):
+    def chunks_without(self, sources: set[str]) -> Iterator[bytes]:
+        encoder = msgspec.json.Encoder()
+        for rows in self._row_groups(self._schema()):
+            yield encoder.encode_lines(r for r in rows.to_pylist() if r["source"] not in sources)
+
     def recover(self) -> bool:
         with self.path.open("rb") as file:
             found = read_checksum(file)
@@ -40,10 +45,11 @@ class ParquetFile(ResultFile):
         self.ledger.settle(checksum)
 
     def _row_groups(self, schema: Any) -> Iterator[Any]:
+        pending = self.ledger.pending()  # Now, since the caller may add chunks as it reads.
         if self.ledger.written.length:
             with self.path.open("rb") as earlier:
                 yield from pq.ParquetFile(earlier).iter_batches(_ROWS_IN_GROUP)
-        lines = (line for chunk in self.ledger.pending() for line in io.BytesIO(chunk))
+        lines = (line for chunk in pending for line in io.BytesIO(chunk))
         while records := [msgspec.json.decode(line) for line in islice(lines, _ROWS_IN_GROUP)]:
             yield pa.RecordBatch.from_pylist(records, schema)
 

@@ -2,7 +2,7 @@
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -21,6 +21,10 @@ class ResultFile(ABC):
 
     def encode(self, results: list[Result]) -> bytes:
         return json_lines(results)
+
+    @abstractmethod
+    def chunks_without(self, sources: set[str]) -> Iterator[bytes]:
+        """All that is written or pending, as chunks, without the rows of those images."""
 
     @abstractmethod
     def recover(self) -> bool:

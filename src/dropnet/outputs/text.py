@@ -2,8 +2,11 @@
 
 import csv
 import io
-from collections.abc import Iterable, Sequence
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice, tee
 
+from dropnet.errors import DropnetError
 from dropnet.files import flush_to_disk
 from dropnet.outputs.result_file import ResultFile, extended, read_checksum
 from dropnet.results import Result
@@ -12,22 +15,31 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", " ")
 
 
 class JsonLinesFile(ResultFile):
+    def chunks_without(self, sources: set[str]) -> Iterator[bytes]:
+        with self.path.open("rb") as lines:
+            yield from (line for line in lines if json.loads(line)["source"] not in sources)
+
     def recover(self) -> bool:
-        written, pending = self.ledger.written, b"".join(self.ledger.pending())
+        written = self.ledger.written
         with self.path.open("rb") as file:
             if read_checksum(file, written.length) != written:
                 return False
-            if not pending.startswith(file.read(len(pending) + 1)):
-                return False
-        self.flush()
-        return True
+            pending = self.ledger.pending()
+            return all(
+                chunk.startswith(file.read(len(chunk))) for chunk in pending
+            ) and not file.read(1)
 
     def flush(self) -> None:
-        written, pending = self.ledger.written, b"".join(self.ledger.pending())
+        checksum = self.ledger.written
+        length = self.path.stat().st_size if self.path.exists() else 0
+        if not 0 <= length - checksum.length <= sum(map(len, self.ledger.pending())):
+            raise DropnetError(f"{self.path} was moved or changed while dropnet was writing it.")
         with self.path.open("ab") as file:
-            file.write(pending[file.tell() - written.length :])
+            for chunk in self.ledger.pending():
+                file.write(chunk[max(length - checksum.length, 0) :])
+                checksum = extended(checksum, chunk)
             flush_to_disk(file)
-        self.ledger.settle(extended(written, pending))
+        self.ledger.settle(checksum)
 
     def finish(self) -> None:
         self.flush()
@@ -40,6 +52,17 @@ class CsvFile(JsonLinesFile):
 
     def encode(self, results: list[Result]) -> bytes:
         return _csv_lines(self._row(result) for result in results)
+
+    def chunks_without(self, sources: set[str]) -> Iterator[bytes]:
+        cells = {_as_text(source, guard="./") for source in sources}
+        with self.path.open(encoding="utf-8", newline="") as file:
+            lines, parsed = tee(file)
+            reader, taken = csv.reader(parsed), 0
+            for source, *_ in reader:  # A quoted name may span lines.
+                row = "".join(islice(lines, reader.line_num - taken))
+                if taken == 0 or source not in cells:
+                    yield row.encode()
+                taken = reader.line_num
 
     def _row(self, result: Result) -> list[object]:
         blank = [""] * len(self.attributes)
