@@ -1,6 +1,7 @@
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -78,7 +79,9 @@ def test_a_wrong_fp32_graph_writes_nothing(tiny_run, tmp_path, monkeypatch, caps
 def test_a_wrong_int8_graph_is_left_out(tiny_run, tmp_path, monkeypatch, capsys):
     real = job.with_rounded_weights
     monkeypatch.setattr(job, "with_rounded_weights", lambda *given: swap_channels(real(*given)))
-    assert export_status(tiny_run, tmp_path, monkeypatch) == 0
+    monkeypatch.chdir(tmp_path)
+    assert export_status(tiny_run, ".", monkeypatch) == 0
+    assert Path("spec.json").is_file()
     assert "INT8 is left out: under" in capsys.readouterr().err
     assert [path.name for path in tmp_path.glob("*.onnx")] == ["model.onnx"]
     assert Tagger(tmp_path).precision == "fp32"

@@ -124,7 +124,18 @@ def test_one_person_cannot_be_split():
         split(crops_of(["a"] * 9), 0.1, seed=0)
 
 
-def test_an_attribute_that_a_set_lacks_is_unknown_there():
-    sets = [DataSet(crops_of(["a", "b"], name)) for name in ("hat", "bag")]
-    training, _ = training_and_validation(sets, 0.5, seed=0)
-    np.testing.assert_array_equal(training.labels, [[1, np.nan], [np.nan, 1]])
+def test_tables_of_the_same_people_are_joined_before_the_split():
+    hats = crops_of([str(row % 20) for row in range(60)])
+    bags = crops_of([str(row % 20) for row in range(80)], "bag").take(np.arange(80)[::-1])
+    training, validation = training_and_validation([DataSet(hats), DataSet(bags)], 0.25, seed=0)
+    assert (len(training), len(validation)) == (60, 20)
+    assert not set(training.identities) & set(validation.identities)
+    expected = [[1 if int(path.stem) < 60 else np.nan, 1] for path in training.paths]
+    np.testing.assert_array_equal(training.labels, expected)
+
+
+def test_tables_that_contradict_each_other_are_refused():
+    hats, others = crops_of(["a", "b"]), crops_of(["a", "b"])
+    others.labels[1] = 0
+    with pytest.raises(DropnetError, match=r"1\.jpg is labelled both with and without hat"):
+        training_and_validation([DataSet(hats), DataSet(others)], 0.5, seed=0)

@@ -110,6 +110,11 @@ def test_an_unknown_backbone_is_refused(figures, tmp_path):
         run(figures, tmp_path / "run", backbone="resnet51x")
 
 
+def test_a_backbone_of_another_fixed_size_is_refused(figures, tmp_path):
+    with pytest.raises(DropnetError, match="cannot take crops 32 high"):
+        run(figures, tmp_path / "run", backbone="vit_tiny_patch16_224")
+
+
 def test_augmentation_that_is_turned_off_changes_nothing():
     pixels = 255 * torch.rand(4, 3, 16, 8)
     off = Augmentation(mirror=False, zoom=0, shift=0, rotation=0, light=0, erase=0)

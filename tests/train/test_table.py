@@ -52,12 +52,18 @@ def test_tables_as_people_save_them_give_the_clean_result(tmp_path, text):
         (CLEAN.replace("in/a.jpg", "in/a"), "line 2"),
         (CLEAN.partition("\n")[2], "needs a header"),
         ("Title\n" + CLEAN.partition("\n")[2], "no name in the header"),
+        ("image,hat,bag\n0001,yes,no\n0002.jpg,no,yes", "line 2: '0001'"),
+        (CLEAN.replace("bag\n", "bag\nfile,who,any hat,any bag\n"), "lines 1 and 2"),
         ("", "no row with an image"),
     ],
 )
 def test_an_ambiguous_table_is_refused_with_the_place(tmp_path, text, message):
     with pytest.raises(DropnetError, match=message):
         read(tmp_path, text)
+
+
+def test_an_unknown_identity_is_no_person(tmp_path):
+    assert read(tmp_path, CLEAN.replace(",7,", ",NaN,")).identities == ["", "", "8"]
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])

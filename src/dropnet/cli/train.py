@@ -13,7 +13,7 @@ def train(
     ],
     out: Annotated[Path, Option(help="The run folder. A killed run in it is resumed.")],
     recipe: Annotated[Path | None, Argument(help="A TOML recipe.")] = None,
-    epochs: Annotated[int | None, Option(help="Instead of the recipe's.")] = None,
+    epochs: Annotated[int | None, Option(min=1, help="Instead of the recipe's.")] = None,
     loss: Annotated[str | None, Option(help="drop, or ce for cross-entropy.")] = None,
     backbone: Annotated[str | None, Option(help="A model name from timm.")] = None,
 ) -> None:

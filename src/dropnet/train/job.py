@@ -14,8 +14,11 @@ from dropnet import __version__
 from dropnet.arrays import Indices
 from dropnet.calibration import fit_calibration, fit_thresholds, logit, positive_rates
 from dropnet.errors import DropnetError
+from dropnet.evaluation import evaluate
 from dropnet.files import exclusive
+from dropnet.metrics import METRIC_TITLES, percent_text
 from dropnet.spec import Provenance
+from dropnet.thresholds import rules_by_set
 from dropnet.train import cache, run_folder
 from dropnet.train.checkpoint import TrainingState, write_weights
 from dropnet.train.datasets import LabelledCrops, read_data_set
@@ -35,6 +38,7 @@ def train(recipe: Recipe, data: Sequence[Path], folder: Path, progress: Progress
     sets = [read_data_set(path) for path in data]
     training, validation = training_and_validation(sets, recipe.validation_share, recipe.seed)
     _check_data(training, validation, progress)
+    recipe = recipe.sized_for(len(training))
     run = _plan(recipe, training, validation)
     folder.mkdir(parents=True, exist_ok=True)
     with exclusive(folder / run_folder.LOCK_FILE, folder):
@@ -47,6 +51,7 @@ def train(recipe: Recipe, data: Sequence[Path], folder: Path, progress: Progress
                 progress.console.print(f"{folder} is already trained.")
                 return earlier
         state = _starting_state(recipe, training, checkpoint, progress)
+        state.network.check_input(run.input_size)
         run_folder.write_run(folder, run)
         crops = cache.cached_crops(
             training.paths + validation.paths, run.input_size, folder, progress
@@ -57,11 +62,11 @@ def train(recipe: Recipe, data: Sequence[Path], folder: Path, progress: Progress
 
         write_weights(folder, state.network)
         run_folder.write_samples(folder, _samples(seen, held_out))
-        run = replace(run, outcome=_outcome(state, training, validation, held_out))
+        run = replace(run, outcome=_outcome(state, training, validation, held_out, progress))
         run_folder.write_run(folder, run)
         del crops, seen, held_out  # Windows cannot delete a mapped file.
         cache.remove_cache(folder)
-        checkpoint.unlink()
+        checkpoint.unlink(missing_ok=True)
     return run
 
 
@@ -152,12 +157,20 @@ def _samples(training: Examples, validation: Examples) -> Samples:
 
 
 def _outcome(
-    state: TrainingState, training: LabelledCrops, validation: LabelledCrops, held_out: Examples
+    state: TrainingState,
+    training: LabelledCrops,
+    validation: LabelledCrops,
+    held_out: Examples,
+    progress: Progress,
 ) -> Outcome:
     logits, people = predict_logits(state.network, held_out.crops), validation.people()
     calibration = fit_calibration(logits, validation.labels, people)
     priors = positive_rates(training.labels)
-    fitted = fit_thresholds(calibration.scores(logits), validation.labels, people, priors)
+    scores = calibration.scores(logits)
+    fitted = fit_thresholds(scores, validation.labels, people, priors)
     names = training.vocabulary.attributes
     thresholds = {key: dict(zip(names, values, strict=True)) for key, values in fitted.items()}
+    means = evaluate(scores, validation.labels, rules_by_set(training.vocabulary, thresholds)).means
+    figures = (f"{title} {percent_text(means[key][key])}" for key, title in METRIC_TITLES.items())
+    progress.console.print(f"On the validation crops: {', '.join(figures)}.")
     return Outcome(tuple(state.history), calibration, thresholds)

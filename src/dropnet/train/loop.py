@@ -74,8 +74,9 @@ def fit(
                 state.save(checkpoint)
                 saved_at = time.monotonic()
         _end_epoch(state, validation, steps)
-        state.save(checkpoint)
-        saved_at = time.monotonic()
+        if time.monotonic() - saved_at > CHECKPOINT_SECONDS / 10:  # An epoch may be one step.
+            state.save(checkpoint)
+            saved_at = time.monotonic()
         left = next(shown.time_remaining for shown in progress.tasks if shown.id == task)
         progress.console.print(_epoch_line(state.history, recipe.epochs, left))
     progress.remove_task(task)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from dropnet.errors import DropnetError
+from dropnet.spec import InputSize
 from dropnet.train.noise import add_training_noise
 from dropnet.train.recipe import Recipe
 
@@ -35,6 +36,16 @@ class DropNet(nn.Module):
         if isinstance(classifier, nn.Linear) and classifier.bias is not None:
             nn.init.normal_(classifier.weight, std=0.01)
             classifier.bias.copy_(prior_logits)
+
+    @torch.no_grad()
+    def check_input(self, size: InputSize) -> None:
+        try:
+            self.eval()(self.mean.expand(1, 3, size.height, size.width))
+        except (AssertionError, RuntimeError) as error:
+            raise DropnetError(
+                f"The backbone cannot take crops {size.height} high and {size.width} wide: "
+                f"{error}\nSet input_size in the recipe, or choose another backbone."
+            ) from error
 
     def load(self, weights: dict[str, Tensor], origin: object) -> None:
         try:

@@ -1,13 +1,18 @@
 """A recipe: all that decides a training run, apart from its data."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from dropnet.errors import DropnetError
 from dropnet.spec import InputSize, Probability
+
+_EPOCHS = 10
+_LEAST_STEPS = 200
 
 Positive = Annotated[float, Meta(gt=0, le=1e6)]
 NotNegative = Annotated[float, Meta(ge=0, le=1e6)]
@@ -47,7 +52,7 @@ class Recipe(_Section, frozen=True):
     backbone: str = "mobilenetv4_conv_small.e2400_r224_in1k"
     pretrained: bool = True
     input_size: InputSize | None = None  # None: by the shape of the crops
-    epochs: Annotated[int, Meta(ge=1, le=100_000)] = 10
+    epochs: Annotated[int, Meta(ge=0, le=100_000)] = 0  # 0: by the number of crops
     batch_size: Annotated[int, Meta(ge=2)] = 64
     dropout: Annotated[float, Meta(ge=0, lt=1)] = 0.2
     validation_share: Annotated[float, Meta(gt=0, lt=1)] = 0.1
@@ -55,6 +60,11 @@ class Recipe(_Section, frozen=True):
     loss: Loss = Loss()
     optimiser: Optimiser = Optimiser()
     augmentation: Augmentation = Augmentation()
+
+    def sized_for(self, crops: int) -> "Recipe":
+        """With a number of epochs. A few hundred crops need many, to make enough steps."""
+        steps = max(crops // self.batch_size, 1)
+        return replace(self, epochs=self.epochs or max(_EPOCHS, math.ceil(_LEAST_STEPS / steps)))
 
     @property
     def ramp_epochs(self) -> float:

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from dropnet.arrays import Indices, Labels
+from dropnet.errors import DropnetError
 from dropnet.spec import DataSource, Vocabulary
 
 
@@ -54,13 +55,23 @@ class DataSet:
 
 
 def merge(parts: Sequence[LabelledCrops]) -> LabelledCrops:
-    """Joins sets by attribute name. Their identities stay apart."""
+    """Joins sets by attribute name, and their rows by file. Equal identities are one person."""
+    if len(parts) == 1:
+        return parts[0]
     attributes = tuple(dict.fromkeys(n for part in parts for n in part.vocabulary.attributes))
     groups = {name: group for part in parts for name, group in part.vocabulary.groups.items()}
-    return LabelledCrops(
-        Vocabulary(attributes, groups),
-        [path for part in parts for path in part.paths],
-        np.concatenate([part.labels_for(attributes) for part in parts]),
-        [who and f"{index}/{who}" for index, part in enumerate(parts) for who in part.identities],
-        tuple(dict.fromkeys(source for part in parts for source in part.sources)),
-    )
+    paths = [path for part in parts for path in part.paths]
+    labels = np.concatenate([part.labels_for(attributes) for part in parts])
+    identities = [identity for part in parts for identity in part.identities]
+    first_rows: dict[Path, int] = {}
+    for row, path in enumerate(paths):
+        if (first := first_rows.setdefault(path.resolve(), row)) == row:
+            continue
+        if (disputed := np.abs(labels[first] - labels[row]) == 1).any():
+            name = attributes[disputed.argmax()]
+            raise DropnetError(f"{path} is labelled both with and without {name}. Keep one label.")
+        labels[first] = np.fmax(labels[first], labels[row])
+        identities[first] = identities[first] or identities[row]
+    sources = tuple(dict.fromkeys(source for part in parts for source in part.sources))
+    joined = LabelledCrops(Vocabulary(attributes, groups), paths, labels, identities, sources)
+    return joined.take(np.fromiter(first_rows.values(), np.intp))

@@ -15,11 +15,10 @@ _BLOCKS = 50
 def training_and_validation(
     sets: Sequence[DataSet], share: float, seed: int
 ) -> tuple[LabelledCrops, LabelledCrops]:
-    """Each set's official validation part where it has one, and else `share` of its people."""
-    pairs = [
-        (data.train, data.validation) if data.validation else split(data.train, share, seed)
-        for data in sets
-    ]
+    """Official validation parts, and `share` of the people of all other sets together."""
+    pairs = [(data.train, data.validation) for data in sets if data.validation]
+    if unsplit := [data.train for data in sets if not data.validation]:
+        pairs.append(split(merge(unsplit), share, seed))
     return merge([pair[0] for pair in pairs]), merge([pair[1] for pair in pairs])
 
 

@@ -16,10 +16,11 @@ from dropnet.spec import DataSource, Vocabulary
 from dropnet.train.datasets.labelled import DataSet, LabelledCrops
 
 _IDENTITY_COLUMNS = ("person_id", "identity", "track")
+_UNKNOWN = ("", "nan", "na", "n/a", "#n/a", "null", "?")
 _VALUES = {
     **dict.fromkeys(("1", "+1", "yes", "y", "true"), 1.0),
     **dict.fromkeys(("0", "-1", "no", "n", "false"), 0.0),
-    **dict.fromkeys(("", "nan", "na", "n/a", "#n/a", "null", "?"), np.nan),
+    **dict.fromkeys(_UNKNOWN, np.nan),
 }
 _ZERO_DECIMALS = re.compile(r"(?<=\d)([.,]0+)?(e\+0+)?$")  # 1.0, or 1.00e+00 from NumPy
 
@@ -45,7 +46,7 @@ def read(path: Path) -> DataSet:
             Vocabulary(tuple(attributes), {}),
             _image_paths(path, rows),
             _labels(path, rows, attributes),
-            [_plain(row.cells[columns[identity[0]]]) if identity else "" for row in rows],
+            [_identity(row.cells[columns[identity[0]]]) if identity else "" for row in rows],
             (source,),
         )
     )
@@ -69,13 +70,31 @@ def _header_and_rows(path: Path) -> tuple[_Row, list[_Row]]:
             raise DropnetError(f"{path} needs a header row above line {rows[0].line}.")
         if first:
             # A row of labels is no header, even if its image's name is mistyped.
-            while first > 1 and any(_plain(c) in ("0", "1", "-1") for c in rows[first - 1].cells):
+            while first > 1 and _holds_a_label(rows[first - 1]):
                 first -= 1
+            _check_one_header(path, rows[:first])
             return rows[first - 1], rows[first:]
     raise DropnetError(
         f"{path} has no row with an image's file name (like a.jpg) in the first column and "
         "labels after it."
     )
+
+
+def _holds_a_label(row: _Row) -> bool:
+    return any(_VALUES.get(_plain(cell)) in (0, 1) for cell in row.cells)
+
+
+def _check_one_header(path: Path, above: list[_Row]) -> None:
+    *titles, header = above
+    for title in titles:
+        if sum(map(bool, title.cells)) >= max(sum(map(bool, header.cells)), 2):
+            raise DropnetError(
+                f"{path}: lines {title.line} and {header.line} could both be the header. Keep one."
+            )
+
+
+def _identity(cell: str) -> str:
+    return "" if _plain(cell) in _UNKNOWN else _plain(cell)
 
 
 def _names_an_image(row: _Row) -> bool:
