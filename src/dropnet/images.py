@@ -109,10 +109,10 @@ def _check_size(width: int, height: int) -> None:
     if width * height == 0:
         raise ImageError("unreadable_image", f"The image is empty: {width} x {height} pixels.")
     if width * height > MAX_PIXELS:
-        raise _too_many_pixels()
+        raise too_many_pixels()
 
 
-def _too_many_pixels() -> ImageError:
+def too_many_pixels() -> ImageError:
     return ImageError("image_too_large", f"The image has over {MAX_PIXELS:,} pixels. Shrink it.")
 
 
@@ -123,7 +123,7 @@ def _as_image_errors() -> Iterator[None]:
     except ImageError:
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
-        raise _too_many_pixels() from error
+        raise too_many_pixels() from error
     except FileNotFoundError as error:
         raise ImageError("file_not_found", "There is no such file.") from error
     except UnidentifiedImageError as error:

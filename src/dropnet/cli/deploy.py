@@ -4,7 +4,7 @@ from typing import Annotated
 from typer import Option
 
 from dropnet.cli.console import log
-from dropnet.cli.options import Model
+from dropnet.cli.options import Model, Overrides, ThresholdSet
 
 
 def triton(
@@ -27,10 +27,8 @@ def deepstream(
     engine: Annotated[Path, Option(help="From dropnet engine --out.")],
     class_id: Annotated[int, Option(min=0, help="Your detector's class for people, or for faces.")],
     out: Annotated[Path, Option(help="The folder to make. It must be new or empty.")],
-    thresholds: Annotated[str, Option(help="The threshold set: f1, accuracy or balanced.")] = "f1",
-    threshold: Annotated[
-        list[str] | None, Option(metavar="NAME=VALUE", help="One threshold. May be repeated.")
-    ] = None,
+    thresholds: ThresholdSet = "f1",
+    threshold: Overrides = None,
     unique_id: Annotated[int, Option(min=2, help="Its gie-unique-id. The detector's is 1.")] = 2,
 ) -> None:
     """Write a secondary classifier for NVIDIA's DeepStream."""

@@ -11,4 +11,8 @@ Device = Annotated[str, Option(help="auto, cpu, cuda or tensorrt.")]
 Precision = Annotated[
     str, Option(help="auto, fp32, fp16 or int8. auto takes the fastest that passed parity.")
 ]
+ThresholdSet = Annotated[str, Option(help="The threshold set: f1, accuracy or balanced.")]
+Overrides = Annotated[
+    list[str] | None, Option(metavar="NAME=VALUE", help="One threshold. May be repeated.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print JSON instead of tables.")]

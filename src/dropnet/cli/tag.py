@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from dropnet.cli.console import console, log, printable, progress_bar, table
-from dropnet.cli.options import Device, Model, Precision
+from dropnet.cli.options import Device, Model, Overrides, Precision, ThresholdSet
 from dropnet.errors import DropnetError
 
 if TYPE_CHECKING:
@@ -23,10 +23,8 @@ def tag(
         Path | None,
         Option("--output", "-o", help="A .jsonl, .csv or .parquet file. A killed job resumes."),
     ] = None,
-    thresholds: Annotated[str, Option(help="The threshold set: f1, accuracy or balanced.")] = "f1",
-    threshold: Annotated[
-        list[str] | None, Option(metavar="NAME=VALUE", help="One threshold. May be repeated.")
-    ] = None,
+    thresholds: ThresholdSet = "f1",
+    threshold: Overrides = None,
     device: Device = "auto",
     precision: Precision = "auto",
     threads: Annotated[int | None, Option(help="Default: one for each core, up to 8.")] = None,

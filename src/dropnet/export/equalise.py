@@ -15,7 +15,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from dropnet.arrays import Crops, Floats
-from dropnet.export.inspection import Wiring, tensor_values
+from dropnet.export.inspection import Wiring, pads_with_zeros, tensor_values
 
 # Each of these gives f(x / s) = f(x) / s, channel by channel.
 _SCALE_FREE = ("Relu", "Add", "MaxPool", "AveragePool", "GlobalAveragePool", "ReduceMean")
@@ -108,9 +108,8 @@ def _channel_means(
 
 def _can_shift(wiring: Wiring, stream: _Stream) -> bool:
     """A ReLU, or a reader's padding with zeros, would notice a shift."""
-    pads = (a.ints for reader in stream.readers for a in reader.attribute if a.name == "pads")
     linear = all(wiring.producer[name].op_type in ("Conv", "Add") for name in stream.tensors)
-    return linear and not any(map(any, pads))
+    return linear and not any(map(pads_with_zeros, stream.readers))
 
 
 def _shift(wiring: Wiring, stream: _Stream, means: dict[str, Floats]) -> None:

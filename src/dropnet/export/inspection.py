@@ -46,6 +46,10 @@ class Wiring:
         )
 
 
+def pads_with_zeros(node: onnx.NodeProto) -> bool:
+    return any(attribute.name == "pads" and any(attribute.ints) for attribute in node.attribute)
+
+
 def tensor_values(
     model: onnx.ModelProto, names: Sequence[str], crops: Crops, batch_size: int = 16
 ) -> Iterator[dict[str, Floats]]:

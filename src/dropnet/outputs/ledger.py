@@ -47,14 +47,12 @@ class Ledger:
     @property
     def announced(self) -> Checksum | None:
         """Of the file that was about to replace the result file, with the pending chunks in it."""
-        text = self._one("SELECT announced FROM job")
-        return Checksum(*json.loads(text)) if text else None
+        return self._checksum("announced")
 
     @property
     def superseded(self) -> Checksum | None:
         """Of a result file whose rows have moved back into the pending chunks."""
-        text = self._one("SELECT superseded FROM job")
-        return Checksum(*json.loads(text)) if text else None
+        return self._checksum("superseded")
 
     def start(self, settings: dict[str, Any]) -> None:
         with self._database as database:
@@ -117,6 +115,10 @@ class Ledger:
             for path, stamp, failed in self._database.execute("SELECT * FROM images")
             if _stamp(path) not in (stamp, None) or (failed and works_now(os.fsdecode(path)))
         ]
+
+    def _checksum(self, column: str) -> Checksum | None:
+        text = self._one(f"SELECT {column} FROM job")
+        return Checksum(*json.loads(text)) if text else None
 
     def _one(self, query: str, *values: object) -> Any:
         return self._database.execute(query, values).fetchone()[0]

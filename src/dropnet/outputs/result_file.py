@@ -28,7 +28,7 @@ class ResultFile(ABC):
 
     @abstractmethod
     def recover(self) -> bool:
-        """Tidies up after a kill. False, with nothing touched, if we did not write this file."""
+        """Whether the file is as we left it, also after a kill. It is not touched."""
 
     @abstractmethod
     def flush(self) -> None:

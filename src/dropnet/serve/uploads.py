@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from dropnet.errors import ImageError
-from dropnet.images import MAX_PIXELS, count_pixels
+from dropnet.images import MAX_PIXELS, count_pixels, too_many_pixels
 from dropnet.results import Reason
 from dropnet.serve.refusal import Refusal
 from dropnet.serve.settings import Limits
@@ -54,8 +54,8 @@ class Uploads:
         with suppress(ImageError):  # Some formats cannot be opened from a part of the file.
             pixels = await asyncio.to_thread(count_pixels, start)
             if pixels > MAX_PIXELS:
-                message = f"The image has over {MAX_PIXELS:,} pixels. Shrink it."
-                raise Refusal("image_too_large", message)
+                error = too_many_pixels()
+                raise Refusal(error.code, error.message)
             self._check_pixels(pixels)
 
     def check_count(self, images: int) -> None:

@@ -3,7 +3,6 @@
 import hashlib
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,13 +10,13 @@ import numpy as np
 from rich.progress import Progress
 
 from dropnet.arrays import Crops, Pixels
+from dropnet.batching import map_in_order, usual_threads
 from dropnet.errors import DropnetError, ImageError
 from dropnet.files import atomic_write
 from dropnet.images import decode, load_crop
 from dropnet.spec import InputSize
 
 _VERSION = 1  # Raise it when decoding or resizing changes.
-_CHUNK = 256
 _PATTERN = "crops-{}.cache"
 
 
@@ -50,11 +49,10 @@ def _write(file: Path, paths: Sequence[Path], size: InputSize, progress: Progres
             return None
 
     task = progress.add_task("Decoding", total=len(paths))
-    with atomic_write(file) as cache, ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-        for start in range(0, len(paths), _CHUNK):
-            for crop in pool.map(load, paths[start : start + _CHUNK]):
-                cache.write(b"" if crop is None else crop.tobytes())
-            progress.update(task, completed=start + _CHUNK)
+    with atomic_write(file) as cache:
+        for crop in map_in_order(load, paths, usual_threads()):
+            cache.write(b"" if crop is None else crop.tobytes())
+            progress.advance(task)
         _refuse(sorted(failures))
     progress.remove_task(task)
 

@@ -14,7 +14,7 @@ from onnx import helper, numpy_helper
 
 from dropnet.arrays import Floats
 from dropnet.export.engine.graphs import sort_nodes
-from dropnet.export.inspection import Wiring
+from dropnet.export.inspection import Wiring, pads_with_zeros
 from dropnet.export.ranges import Ranges
 
 _OPSET = 19  # The first in which Q/DQ nodes take FP16. It changes nothing else that we use.
@@ -98,9 +98,8 @@ def _writer_behind_relu(
     writer = wiring.producer.get(relu.input[0])
     if relu.op_type != "Relu" or writer is None or not wiring.owns_weights(writer):
         return None
-    pads = (a.ints for reader in readers for a in reader.attribute if a.name == "pads")
     alone = wiring.feeds_only_relu(relu.input[0]) and len(readers) == len(wiring.consumers[tensor])
-    return writer if alone and not any(map(any, pads)) else None
+    return writer if alone and not any(map(pads_with_zeros, readers)) else None
 
 
 def _quantise_weights(
