@@ -25,13 +25,15 @@ LOCK_FILE = ".lock"
 class Epoch(Struct, frozen=True):
     training_loss: float
     validation_loss: float
-    dropped_share: float  # of the known training labels
+    dropped_share: float  # of the known training labels, dropped or corrected
+    dropped_shares: tuple[float, ...] = ()  # the same by attribute
 
 
 class Outcome(Struct, frozen=True):
     history: tuple[Epoch, ...]
     calibration: Calibration
     thresholds: dict[str, dict[str, float]]
+    kept_epoch: int | None = None  # whose weights the run holds, from 1. None: the last
 
 
 class Run(Struct, frozen=True):

@@ -1,0 +1,57 @@
+"""What a run learned about each of its labels. The audit and the run report read it."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from zipfile import BadZipFile
+
+import numpy as np
+
+from dropnet.arrays import Decisions, Floats, Indices, Labels, Scores
+from dropnet.errors import DropnetError
+from dropnet.files import atomic_write
+
+EVIDENCE_FILE = "evidence.npz"
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """A row for each training and validation crop, and a column for each attribute."""
+
+    paths: list[Path]  # absolute
+    identities: list[str]  # "" where the person is not known
+    held_out: Decisions  # [N], true for a validation crop
+    labels: Labels  # [N, A], as they were given
+    scores: Scores  # [N, A], the chance that the attribute is there, from the crop alone
+    doubts: Floats  # [N, A], the chance that the label is wrong. NaN where it is unknown
+    times_dropped: Indices  # [N, A], the epochs in which the loss dropped or corrected the label
+
+    @property
+    def suspects(self) -> Decisions:
+        """The labels that are more likely wrong than right."""
+        return self.doubts > 0.5
+
+
+def write_evidence(folder: Path, evidence: Evidence) -> None:
+    # Joined, since an array of strings pads each to the longest.
+    texts = {
+        name: np.frombuffer(b"\0".join(map(os.fsencode, getattr(evidence, name))), np.uint8)
+        for name in ("paths", "identities")
+    }
+    with atomic_write(folder / EVIDENCE_FILE) as file:
+        np.savez(file, **{**vars(evidence), **texts})
+
+
+def read_evidence(folder: Path) -> Evidence:
+    path = folder / EVIDENCE_FILE
+    if not path.is_file():
+        raise DropnetError(f"{folder} has no {EVIDENCE_FILE}. Train again, into a new folder.")
+    try:
+        with np.load(path) as stored:
+            arrays = dict(stored)
+        paths, identities = (
+            os.fsdecode(arrays.pop(name).tobytes()).split("\0") for name in ("paths", "identities")
+        )
+        return Evidence([Path(name) for name in paths], identities, **arrays)
+    except (BadZipFile, EOFError, KeyError, TypeError, ValueError) as error:
+        raise DropnetError(f"{path} is damaged: {error}.") from error
