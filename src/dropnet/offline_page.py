@@ -1,0 +1,40 @@
+"""What the offline pages share. Each is one file, which loads nothing from anywhere else."""
+
+import base64
+import io
+from pathlib import Path
+
+import jinja2
+from PIL import Image
+
+from dropnet.errors import ImageError
+from dropnet.images import decode
+
+_THUMBNAIL_SIDE = 192
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parent),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters["thousands"] = "{:,}".format
+
+
+def render_page(template: str, **values: object) -> bytes:
+    """`template` is a path inside this package, and extends `offline_page.html`."""
+    # A file's name may hold bytes that are no text.
+    return _TEMPLATES.get_template(template).render(values).encode(errors="backslashreplace")
+
+
+def thumbnail(path: Path) -> str | None:
+    """The image as a small JPEG in a data URI. None if it cannot be read."""
+    try:
+        image = Image.fromarray(decode(path))
+    except ImageError:
+        return None
+    image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    encoded = io.BytesIO()
+    image.save(encoded, "JPEG", quality=85, optimize=True)
+    return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()
