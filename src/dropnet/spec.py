@@ -79,6 +79,39 @@ class Provenance(Struct, frozen=True):
     loss: str
     epochs: int
     dropnet_version: str
+    started_from: str = ""  # The model that was fine-tuned. Its data is among `data`.
+
+    def terms(self) -> str:
+        restricted = [f"{source.terms} ({source.name})." for source in self.data if source.terms]
+        return (
+            " ".join(restricted) or "Set by whoever trained the model, and by their data's terms."
+        )
+
+
+class Recalibration(Struct, frozen=True):
+    """One use of `dropnet calibrate`. Its data's credit and terms are in the provenance."""
+
+    model: str
+    data: tuple[str, ...]
+    crops: int
+    attributes: tuple[str, ...]
+
+    def summary(self) -> str:
+        return (
+            f"from {self.model}, on {self.crops:,} crops of {', '.join(self.data)}, "
+            f"for {', '.join(self.attributes)}"
+        )
+
+
+class Target(Struct, frozen=True):
+    """A floor under which an attribute's `f1` threshold was chosen."""
+
+    metric: Literal["precision", "recall"]
+    value: Probability
+    reached: bool = True  # If not, the threshold is the one for the best F1 alone.
+
+    def summary(self) -> str:
+        return f"{self.metric} {100 * self.value:g}%" + ("" if self.reached else ", not reached")
 
 
 class ModelSpec(Vocabulary, frozen=True):
@@ -91,6 +124,8 @@ class ModelSpec(Vocabulary, frozen=True):
     terms: str
     # The lowest and highest value to represent in 8 bits, by tensor of model.onnx.
     activation_ranges: dict[str, tuple[float, float]]
+    recalibrations: tuple[Recalibration, ...] = ()  # the oldest first
+    targets: dict[str, Target] = {}  # by attribute
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -99,6 +134,13 @@ class ModelSpec(Vocabulary, frozen=True):
         for name in THRESHOLD_SETS:
             if set(self.thresholds.get(name, ())) != set(self.attributes):
                 raise ValueError(f"the threshold set {name!r} needs one value for each attribute")
+
+    def sources(self, name: str) -> tuple[DataSource, ...]:
+        """What a model made from this one inherits, with any terms that its owner wrote in."""
+        if self.terms == self.provenance.terms():
+            return self.provenance.data
+        own = DataSource(f"the model {name}", "Its trainer", self.terms.strip().removesuffix("."))
+        return (*self.provenance.data, own)
 
 
 class _Versioned(Struct):

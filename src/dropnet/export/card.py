@@ -4,28 +4,29 @@ import re
 
 from dropnet.evaluation import Evaluation
 from dropnet.metrics import METRIC_TITLES, percent_text
-from dropnet.spec import ModelSpec, Provenance
+from dropnet.spec import ModelSpec
 
-
-def weights_terms(provenance: Provenance) -> str:
-    restricted = [f"{source.terms} ({source.name})." for source in provenance.data if source.terms]
-    return " ".join(restricted) or "Set by whoever trained the model, and by their data's terms."
+_CAUTION = "The scores describe appearance. They are no ground for decisions about a person."
+_LOSS_TITLES = {"drop": "the drop loss", "ce": "cross-entropy"}
 
 
 def model_card(name: str, about: str, spec: ModelSpec, validation: Evaluation) -> str:
     trained, size = spec.provenance, spec.input_size
     start = "its pretrained weights from timm" if trained.pretrained else "random weights"
-    loss = {"drop": "the drop loss", "ce": "cross-entropy"}[trained.loss]
+    if trained.started_from:
+        start = f"the model {_text(trained.started_from)} (fine-tuned)"
+    loss = _LOSS_TITLES.get(trained.loss, f"the {_text(trained.loss)} loss")
     sections = [
         f"# {_text(name)}",
         about.strip(),
-        "The scores describe appearance. They are no ground for decisions about a person.",
+        _CAUTION,
         "## Terms",
         f"The weights: {_text(spec.terms)}",
         "## Training",
         f"`{trained.backbone}`, from {start}, for {trained.epochs} epochs with {loss}. "
         f"{trained.training_crops:,} crops trained it, and {trained.validation_crops:,} others "
         "calibrated its scores and fitted its thresholds.",
+        *(f"Then it was recalibrated {_text(step.summary())}." for step in spec.recalibrations),
         _table(["Data", "Credit"], [[_text(s.name), _text(s.credit)] for s in trained.data]),
         "## Files",
         f"Each takes `uint8 [N, {size.height}, {size.width}, 3]` RGB crops, and returns "
@@ -35,12 +36,35 @@ def model_card(name: str, about: str, spec: ModelSpec, validation: Evaluation) -
             [[f"`{file.name}`", spec.parity[key].summary()] for key, file in spec.files.items()],
         ),
         "## Attributes",
-        f"Figures of `model.onnx` on {validation.crops:,} validation crops, each under its own "
-        "threshold set. The thresholds were fitted on these crops, so measure on your own with "
-        "`dropnet eval`. A dash marks an attribute with no positive or no negative label there.",
+        f"{_method(spec, validation.crops)} A dash marks an attribute with no positive or no "
+        "negative label there.",
         _table(["Attribute", "Positives", *METRIC_TITLES.values()], _figures(validation)),
     ]
+    if spec.targets:
+        aims = [[_text(name), target.summary()] for name, target in spec.targets.items()]
+        sections += [
+            "These attributes' `f1` thresholds were moved as far as a target needed.",
+            _table(["Attribute", "Target"], aims),
+        ]
     return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def about_in(card: str) -> str:
+    """What the model's trainer wrote under the title."""
+    opening = card.partition("\n## Terms")[0]
+    return re.sub(r"\A# .*", "", opening).replace(_CAUTION, "").strip()
+
+
+def _method(spec: ModelSpec, crops: int) -> str:
+    if spec.recalibrations:
+        return (
+            f"Figures of `model.onnx` on the {crops:,} crops of its last recalibration, each under "
+            "its own threshold set. They are cross-validated by person."
+        )
+    return (
+        f"Figures of `model.onnx` on {crops:,} validation crops, each under its own threshold set. "
+        "The thresholds were fitted on these crops, so measure on your own with `dropnet eval`."
+    )
 
 
 def _figures(validation: Evaluation) -> list[list[str]]:

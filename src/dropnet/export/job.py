@@ -8,7 +8,7 @@ import numpy as np
 
 from dropnet.errors import CheckFailed, DropnetError
 from dropnet.evaluation import evaluate
-from dropnet.export.card import model_card, weights_terms
+from dropnet.export.card import model_card
 from dropnet.export.equalise import equalised
 from dropnet.export.graph import Scorer, to_onnx
 from dropnet.export.new_folder import check_unused, write_new_folder
@@ -82,7 +82,7 @@ def export_run(run_folder: Path, out: Path, log: Callable[[str], None]) -> Model
         files={key: ModelFile(_FILE_NAMES[key], sha256(graph)) for key, graph in graphs.items()},
         parity=parity,
         provenance=run.provenance,
-        terms=weights_terms(run.provenance),
+        terms=run.provenance.terms(),
         activation_ranges=ranges,
     )
     card = model_card(out.resolve().name, run.recipe.about, spec, figures)
