@@ -1,6 +1,6 @@
 """What every data set reader returns."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,6 +9,7 @@ import numpy as np
 from dropnet.arrays import Indices, Labels
 from dropnet.errors import DropnetError
 from dropnet.spec import DataSource, Vocabulary
+from dropnet.train.datasets.names import plain_name
 
 
 @dataclass(frozen=True)
@@ -33,16 +34,34 @@ class LabelledCrops:
     def people(self) -> Indices:
         """A number for each crop's person. A crop without an identity is a person of its own."""
         numbers: dict[str | int, int] = {}
-        keys = (identity or row for row, identity in enumerate(self.identities))
+        keys = (identity.lower() or row for row, identity in enumerate(self.identities))
         return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.intp)
+
+    def spelled_as(self, attributes: Iterable[str]) -> "LabelledCrops":
+        """Takes over these spellings, where a name differs only in case, spaces or dashes."""
+        own = self.vocabulary.attributes
+        known = set(attributes)
+        spellings = {plain_name(name): name for name in sorted(known - set(own))}
+        new = {
+            name: name if name in known else spellings.pop(plain_name(name), name) for name in own
+        }
+        groups = {key: map(new.__getitem__, names) for key, names in self.vocabulary.groups.items()}
+        return replace(self, vocabulary=vocabulary_of(list(new.values()), groups))
 
     def labels_for(self, attributes: Sequence[str]) -> Labels:
         """The labels in another order. An attribute that this set lacks is unknown."""
         labels = np.full((len(self), len(attributes)), np.nan, np.float32)
-        for name, column in zip(self.vocabulary.attributes, self.labels.T, strict=True):
+        own = self.spelled_as(attributes).vocabulary.attributes
+        for name, column in zip(own, self.labels.T, strict=True):
             if name in attributes:
                 labels[:, attributes.index(name)] = column
         return labels
+
+    def only(self, attributes: Sequence[str]) -> "LabelledCrops":
+        """Just these attributes, in this order, and the crops with a known label among them."""
+        vocabulary = vocabulary_of(attributes, self.spelled_as(attributes).vocabulary.groups)
+        kept = replace(self, vocabulary=vocabulary, labels=self.labels_for(attributes))
+        return kept.take(np.flatnonzero(~np.isnan(kept.labels).all(axis=1)))
 
 
 @dataclass(frozen=True)
@@ -52,14 +71,36 @@ class DataSet:
     train: LabelledCrops
     validation: LabelledCrops | None = None
     test: LabelledCrops | None = None
+    missing: tuple[Path, ...] = ()  # labelled images that are not there, and were left out
+    notes: tuple[str, ...] = ()  # what else the reader left out, and why
+    path: Path | None = None  # as the user gave it
+
+    @property
+    def name(self) -> str:
+        return str(self.path or self.train.sources[0].name)
+
+
+def vocabulary_of(attributes: Sequence[str], groups: Mapping[str, Iterable[str]]) -> Vocabulary:
+    """Trims the groups to these attributes. An attribute stays in the first group to name it."""
+    owners: dict[str, str] = {}
+    for group, members in groups.items():
+        for name in members:
+            owners.setdefault(name, group)
+    trimmed = {key: tuple(n for n in attributes if owners.get(n) == key) for key in groups}
+    return Vocabulary(tuple(attributes), {key: names for key, names in trimmed.items() if names})
 
 
 def merge(parts: Sequence[LabelledCrops]) -> LabelledCrops:
     """Joins sets by attribute name, and their rows by file. Equal identities are one person."""
     if len(parts) == 1:
         return parts[0]
-    attributes = tuple(dict.fromkeys(n for part in parts for n in part.vocabulary.attributes))
-    groups = {name: group for part in parts for name, group in part.vocabulary.groups.items()}
+    attributes: list[str] = []
+    groups: dict[str, list[str]] = {}
+    for part in parts:
+        vocabulary = part.spelled_as(attributes).vocabulary
+        attributes += [name for name in vocabulary.attributes if name not in attributes]
+        for group, members in vocabulary.groups.items():
+            groups.setdefault(group, []).extend(members)
     paths = [path for part in parts for path in part.paths]
     labels = np.concatenate([part.labels_for(attributes) for part in parts])
     identities = [identity for part in parts for identity in part.identities]
@@ -73,5 +114,5 @@ def merge(parts: Sequence[LabelledCrops]) -> LabelledCrops:
         labels[first] = np.fmax(labels[first], labels[row])
         identities[first] = identities[first] or identities[row]
     sources = tuple(dict.fromkeys(source for part in parts for source in part.sources))
-    joined = LabelledCrops(Vocabulary(attributes, groups), paths, labels, identities, sources)
+    joined = LabelledCrops(vocabulary_of(attributes, groups), paths, labels, identities, sources)
     return joined.take(np.fromiter(first_rows.values(), np.intp))

@@ -1,0 +1,89 @@
+"""What a column's heading says about it, before its cells are seen."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from dropnet.train.datasets.names import plain_name, snake_case
+
+LEARN = "label:"
+SKIP = "note:"
+
+_PERSON = frozenset({"identity", "personid", "pid", "subjectid", "identityid", "personname"})
+_TRACK = frozenset({"track", "trackid", "tracklet", "trackletid", "trackerid", "trackingid"})
+_PERHAPS_PERSON = frozenset({"id", "person", "subject", "name", "who"})
+_SPLIT = frozenset({"split", "partition", "subset"})
+# These tell of the recording or the labelling, whatever else the heading holds.
+_TELLING_WORDS = frozenset(
+    {"camera", "cameras", "cam", "kamera", "caméra", "cámara", "time", "timestamp", "datetime"}
+    | {"date", "note", "notes", "comment", "comments", "remark", "remarks", "annotator"}
+    | {"labeller", "labeler", "reviewer"}
+)
+# These do so alone: `frame`, but not `frame colour`.
+_BOOKKEEPING_WORDS = _TELLING_WORDS | (
+    {"frame", "video", "clip", "sequence", "scene", "session", "batch", "fold", "source", "url"}
+    | {"site", "location", "store", "zone", "channel", "sensor", "device", "day", "weekday"}
+    | {"hour", "month", "year", "checked", "reviewed", "verified", "done", "status", "description"}
+    | {"confidence", "score", "row", "index", "unnamed", "file", "filename", "path", "folder"}
+    | {"camid", "cameraid", "dataset", "set", "no", "nr", "number"}
+)
+_FILLER_WORDS = frozenset({"id", "name", "of", "the", "image", "capture", "utc", "my"})
+
+
+class Role(Enum):
+    LABEL = auto()
+    PERSON = auto()
+    TRACK = auto()
+    PERHAPS_PERSON = auto()
+    SPLIT = auto()
+    BOOKKEEPING = auto()
+    PERHAPS_BOOKKEEPING = auto()  # `holding camera` if it holds yes and no, else `entrance camera`
+
+
+@dataclass(frozen=True)
+class Heading:
+    role: Role
+    name: str
+    group: str = ""
+    forced: bool = False  # learned, whatever its name and cells suggest
+
+
+def parse(text: str) -> Heading:
+    if text.lower().startswith(LEARN) and (name := text[len(LEARN) :].strip()):
+        return Heading(Role.LABEL, name, forced=True)
+    if text.lower().startswith(SKIP):
+        return Heading(Role.BOOKKEEPING, text)
+    group, _, member = (part.strip() for part in text.partition("="))
+    if plain_name(group) and plain_name(member):
+        exact = parse(member) if member.lower().startswith(LEARN) else None
+        name = exact.name if exact else member_name(group, member)
+        return Heading(Role.LABEL, name, plain_name(group), forced=True)
+    return Heading(_role(snake_case(text).split("_")), text)
+
+
+def member_name(group: str, category: str) -> str:
+    return f"{plain_name(group)}_{plain_name(category)}"
+
+
+def spell(name: str, group: str, *, forced: bool) -> str:
+    """The simplest heading that `parse` reads as this attribute."""
+    if group:
+        short = f"{group}={name.removeprefix(f'{group}_')}"
+        return short if parse(short).name == name else f"{group}={LEARN}{name}"
+    plain = name != "image" and parse(name) == Heading(Role.LABEL, name)
+    return name if plain and not forced else LEARN + name
+
+
+def _role(words: list[str]) -> Role:
+    joined = "".join(words)
+    for names, role in (
+        (_PERSON, Role.PERSON),
+        (_TRACK, Role.TRACK),
+        (_PERHAPS_PERSON, Role.PERHAPS_PERSON),
+        (_SPLIT, Role.SPLIT),
+    ):
+        if joined in names:
+            return role
+    telling = {word for word in words if word not in _FILLER_WORDS and not word.isdigit()}
+    if words[-1] in ("id", "by") or (telling and telling <= _BOOKKEEPING_WORDS):
+        return Role.BOOKKEEPING
+    return Role.PERHAPS_BOOKKEEPING if telling & _TELLING_WORDS else Role.LABEL

@@ -1,0 +1,114 @@
+"""The rows of a CSV file or a workbook, as text."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
+
+from dropnet.errors import DropnetError
+from dropnet.images import SUFFIXES
+
+SOURCE_MARK = "# data"  # starts a row that credits a data set
+WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
+_SEPARATORS = "\t;,| "
+_SAMPLE_ROWS = 200
+_IMAGE_ENDS = tuple(SUFFIXES)
+_FORMULA_START = re.compile(r"'*[=+\-@\s]")
+
+
+@dataclass(frozen=True)
+class Row:
+    number: int  # as an editor or a spreadsheet shows it
+    cells: list[str]
+
+    def image_column(self) -> int | None:
+        if len(self.cells) < 2:
+            return None
+        return next((index for index, cell in enumerate(self.cells) if is_image_name(cell)), None)
+
+
+def is_image_name(cell: str) -> bool:
+    return cell.lower().endswith(_IMAGE_ENDS)
+
+
+def as_text(cell: str) -> str:
+    """Keeps a spreadsheet from seeing a formula. `read_rows` undoes it."""
+    return f"'{cell}" if _FORMULA_START.match(cell) else cell
+
+
+def read_rows(path: Path) -> list[Row]:
+    """The rows that hold something. Of a workbook, those of the sheet that names images."""
+    return _workbook_rows(path) if path.suffix.lower() in WORKBOOKS else _text_rows(path)
+
+
+def _rows(numbered: Iterable[tuple[int, Iterable[str]]]) -> Iterator[Row]:
+    for number, raw in numbered:
+        cells = [cell.strip() for cell in raw]
+        if any(cells):
+            guarded = (cell[:1] == "'" and _FORMULA_START.match(cell) for cell in cells)
+            yield Row(number, [c[1:] if g else c for c, g in zip(cells, guarded, strict=True)])
+
+
+def _image_rows(rows: Iterable[Row]) -> int:
+    return sum(row.image_column() is not None for row in islice(rows, _SAMPLE_ROWS))
+
+
+def _text_rows(path: Path) -> list[Row]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise DropnetError(
+            f"{path} is not UTF-8 text. Excel's plain 'CSV' and 'Unicode Text' are not, so save "
+            "it as 'CSV UTF-8' or as .xlsx."
+        ) from error
+
+    def split(separator: str, *, strict: bool = False) -> Iterator[Row]:
+        lines = io.StringIO(text)
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+        start = 1
+        try:
+            for cells in reader:
+                yield from _rows([(start, cells)])
+                start = reader.line_num + 1
+        except csv.Error as error:
+            if strict:  # An open quote would else swallow the rows below it.
+                raise DropnetError(f"{path}, row {start}: {error}. Check its quotes.") from error
+
+    return list(split(max(_SEPARATORS, key=lambda mark: _image_rows(split(mark))), strict=True))
+
+
+def _workbook_rows(path: Path) -> list[Row]:
+    try:
+        with CalamineWorkbook.from_path(path) as book:
+            sheets = {
+                about.name: list(_sheet_rows(book.get_sheet_by_name(about.name)))
+                for about in book.sheets_metadata
+                if about.visible == SheetVisibleEnum.Visible
+            }
+    except CalamineError as error:
+        raise DropnetError(f"{path} is damaged or locked ({error}). Save it again.") from error
+    tables = {name: rows for name, rows in sheets.items() if _image_rows(rows)}
+    if len(tables) > 1:
+        raise DropnetError(
+            f"{path} names images on several sheets: {', '.join(tables)}. Hide all but one, or "
+            "save each as a file and repeat --data."
+        )
+    return next(iter(tables.values()), [])
+
+
+def _sheet_rows(sheet: CalamineSheet) -> Iterator[Row]:
+    grid = sheet.to_python(skip_empty_area=False)
+    # Cells merged downwards, such as one person's identity, count for each of their rows.
+    for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
+        for cells in grid[top + 1 : bottom + 1]:
+            cells[left : left + 1] = grid[top][left : left + 1]
+    return _rows((number, map(_cell_text, cells)) for number, cells in enumerate(grid, start=1))
+
+
+def _cell_text(value: object) -> str:
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
