@@ -7,7 +7,14 @@ from dropnet.train.datasets import read_data_set
 CLEAN = "image,person_id,hat,bag\nin/a.jpg,7,1,0\nin/b.jpg,7,0,\nin/c.jpg,8,0,1\n"
 
 
+def touch(folder, *names):
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in names:
+        (folder / name).touch()
+
+
 def read(tmp_path, text, encoding="utf-8"):
+    touch(tmp_path / "in", "a.jpg", "b.jpg", "c.jpg")
     (tmp_path / "labels.csv").write_bytes(text.encode(encoding))
     return read_data_set(tmp_path / "labels.csv").train
 
@@ -42,18 +49,18 @@ def test_tables_as_people_save_them_give_the_clean_result(tmp_path, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (CLEAN.replace("8,0,1", "8,maybe,1"), "line 4, column 'hat': 'maybe'"),
+        (CLEAN.replace("8,0,1", "8,maybe,1"), "row 4, column 'hat': 'maybe'"),
         (CLEAN.replace("8,0,1", "8,-1,1"), "both 0 .* and -1"),
-        (CLEAN.replace("8,0,1", "8,0"), "line 4: 3 cells"),
-        (CLEAN.replace("8,0,1", "8,0,1,1"), "line 4: column 5"),
+        (CLEAN.replace("8,0,1", "8,0"), "row 4: 3 cells"),
+        (CLEAN.replace("8,0,1", "8,0,1,1"), "row 4: column 5"),
         (CLEAN.replace("bag", "hat"), "two columns are named 'hat'"),
-        (CLEAN.replace("c.jpg", "a.jpg"), "lines 2 and 4"),
-        (CLEAN.replace("in/c.jpg", "Total"), "line 4: 'Total'"),
-        (CLEAN.replace("in/a.jpg", "in/a"), "line 2"),
+        (CLEAN.replace("c.jpg", "a.jpg"), "rows 2 and 4"),
+        (CLEAN.replace("in/c.jpg", "Total"), "row 4, column 1: 'Total'"),
+        (CLEAN.replace("in/a.jpg", "in/a"), "row 2"),
         (CLEAN.partition("\n")[2], "needs a header"),
         ("Title\n" + CLEAN.partition("\n")[2], "no name in the header"),
-        ("image,hat,bag\n0001,yes,no\n0002.jpg,no,yes", "line 2: '0001'"),
-        (CLEAN.replace("bag\n", "bag\nfile,who,any hat,any bag\n"), "lines 1 and 2"),
+        ("image,hat,bag\n0001,yes,no\n0002.jpg,no,yes", "row 2, column 1: '0001'"),
+        (CLEAN.replace("bag\n", "bag\nfile,who,any hat,any bag\n"), "rows 1 and 2"),
         ("", "no row with an image"),
     ],
 )

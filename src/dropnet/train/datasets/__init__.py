@@ -1,6 +1,7 @@
 """Reads labelled crops, in each of the layouts that we know."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from dropnet.errors import DropnetError
@@ -17,7 +18,7 @@ def read_data_set(path: Path) -> DataSet:
     if path.name in celeba.LABEL_FILES:
         return celeba.read(path.parent)
     if path.is_file():
-        return table.read(path)
+        return replace(table.read(path), path=path)
     if market1501.is_in(path):
         return market1501.read(path)
     if celeba.is_in(path):

@@ -1,162 +1,176 @@
-"""A CSV label table: image paths in the first column, then one column for each attribute."""
+"""A label table: a column of images, and columns of labels, identities and whatever else."""
 
-import csv
-import io
-import re
-from collections import Counter
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from dropnet.arrays import Labels
+from dropnet.arrays import Decisions
 from dropnet.errors import DropnetError
-from dropnet.images import SUFFIXES
 from dropnet.spec import DataSource, Vocabulary
-from dropnet.train.datasets.labelled import DataSet, LabelledCrops
+from dropnet.train.datasets.columns import Attributes, Column, NotLearned, attributes_of
+from dropnet.train.datasets.grid import Grid, arrange
+from dropnet.train.datasets.headings import LEARN, Role
+from dropnet.train.datasets.image_paths import locate
+from dropnet.train.datasets.labelled import DataSet, LabelledCrops, vocabulary_of
+from dropnet.train.datasets.names import plain_name
+from dropnet.train.datasets.sheet import SOURCE_MARK, Row, read_rows
 
-_IDENTITY_COLUMNS = ("person_id", "identity", "track")
-_UNKNOWN = ("", "nan", "na", "n/a", "#n/a", "null", "?")
-_VALUES = {
-    **dict.fromkeys(("1", "+1", "yes", "y", "true"), 1.0),
-    **dict.fromkeys(("0", "-1", "no", "n", "false"), 0.0),
-    **dict.fromkeys(_UNKNOWN, np.nan),
+_PARTS = {
+    **dict.fromkeys(("", "train", "training"), "training"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
 }
-_ZERO_DECIMALS = re.compile(r"(?<=\d)([.,]0+)?(e\+0+)?$")  # 1.0, or 1.00e+00 from NumPy
-
-
-@dataclass(frozen=True)
-class _Row:
-    line: int
-    cells: list[str]
 
 
 def read(path: Path) -> DataSet:
-    header, rows = _header_and_rows(path)
-    columns = _name_columns(path, header, rows)
-    identity = [name for name in columns if re.sub(r"[ -]", "_", name.lower()) in _IDENTITY_COLUMNS]
-    attributes = {name: index for name, index in columns.items() if name not in identity}
-    if len(identity) > 1:
-        raise DropnetError(f"{path} has several identity columns: {', '.join(identity)}. Keep one.")
-    if not attributes:
-        raise DropnetError(f"{path} has no attribute columns after the images' column.")
-    source = DataSource(path.name, credit="The model's trainer", terms="")
-    return DataSet(
-        LabelledCrops(
-            Vocabulary(tuple(attributes), {}),
-            _image_paths(path, rows),
-            _labels(path, rows, attributes),
-            [_identity(row.cells[columns[identity[0]]]) if identity else "" for row in rows],
-            (source,),
-        )
+    rows = read_rows(path)
+    credits = [row for row in rows if _is_credit(row)]
+    sources = tuple(DataSource(*[*row.cells, "", ""][1:4]) for row in credits)
+    return from_grid(path, arrange(path, [row for row in rows if not _is_credit(row)]), sources)
+
+
+def from_grid(path: Path, grid: Grid, sources: tuple[DataSource, ...] = ()) -> DataSet:
+    people = _identity_columns(path, grid.columns)
+    split = _only(path, "split", [column for column in grid.columns if _is_split(column)])
+    others = [column for column in grid.columns if column not in (*people, *split)]
+    learned, notes = _learn(path, others)
+    notes += [f"Column {column.title!r} keeps each person on one side." for column in people]
+    vocabulary = _vocabulary(path, learned)
+    labels = np.hstack([attributes.labels for _, attributes in learned])
+    identities = _identities(people, len(labels))
+    parts = _parts(split[0], identities) if split else ["training"] * len(labels)
+    paths, present = locate(path, grid.images)
+    sources = sources or (DataSource(path.name, credit="The model's trainer", terms=""),)
+    crops = LabelledCrops(vocabulary, paths, labels, identities, sources)
+    kept = _first_mentions(path, grid, crops, parts) & np.array(present)
+    training, validation, test = (
+        crops.take(np.flatnonzero(kept & (np.array(parts) == part))) if part in parts else None
+        for part in ("training", "validation", "test")
     )
+    data = DataSet(training or crops.take(np.arange(0)), validation, test, notes=tuple(notes))
+    return replace(data, missing=tuple(p for p, ok in zip(paths, present, strict=True) if not ok))
 
 
-def _header_and_rows(path: Path) -> tuple[_Row, list[_Row]]:
-    """The header is the row above the first image, so a title above it does no harm."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise DropnetError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
-    for separator in "\t;,":
-        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-        try:
-            rows = [_Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-        except csv.Error as error:
-            raise DropnetError(f"{path}, line {reader.line_num}: {error}.") from error
-        rows = [row for row in rows if any(row.cells)]
-        first = next((index for index, row in enumerate(rows) if _names_an_image(row)), None)
-        if first == 0:
-            raise DropnetError(f"{path} needs a header row above line {rows[0].line}.")
-        if first:
-            # A row of labels is no header, even if its image's name is mistyped.
-            while first > 1 and _holds_a_label(rows[first - 1]):
-                first -= 1
-            _check_one_header(path, rows[:first])
-            return rows[first - 1], rows[first:]
-    raise DropnetError(
-        f"{path} has no row with an image's file name (like a.jpg) in the first column and "
-        "labels after it."
-    )
+def _is_credit(row: Row) -> bool:
+    return row.cells[0] == SOURCE_MARK and any(row.cells[1:2])
 
 
-def _holds_a_label(row: _Row) -> bool:
-    return any(_VALUES.get(_plain(cell)) in (0, 1) for cell in row.cells)
+def _is_split(column: Column) -> bool:
+    named_otherwise = column.heading.role is not Role.SPLIT and not column.heading.forced
+    if named_otherwise:  # such as `set` or `usage`
+        return "train" in column.counts and column.counts.keys() <= _PARTS.keys()
+    return column.heading.role is Role.SPLIT
 
 
-def _check_one_header(path: Path, above: list[_Row]) -> None:
-    *titles, header = above
-    for title in titles:
-        if sum(map(bool, title.cells)) >= max(sum(map(bool, header.cells)), 2):
-            raise DropnetError(
-                f"{path}: lines {title.line} and {header.line} could both be the header. Keep one."
-            )
-
-
-def _identity(cell: str) -> str:
-    return "" if _plain(cell) in _UNKNOWN else _plain(cell)
-
-
-def _names_an_image(row: _Row) -> bool:
-    return len(row.cells) > 1 and Path(row.cells[0]).suffix.lower() in SUFFIXES
-
-
-def _name_columns(path: Path, header: _Row, rows: list[_Row]) -> dict[str, int]:
-    columns = {name: index for index, name in enumerate(header.cells) if index and name}
-    for name, count in Counter(filter(None, header.cells[1:])).items():
-        if count > 1:
-            raise DropnetError(f"{path}, line {header.line}: two columns are named {name!r}.")
-    named = {0, *columns.values()}
-    for row in rows:
-        if len(row.cells) <= max(named):
-            raise DropnetError(
-                f"{path}, line {row.line}: {len(row.cells)} cells, but the header has "
-                f"{max(named) + 1}. Leave a cell empty for an unknown label."
-            )
-        for index, cell in enumerate(row.cells):
-            if cell and index not in named:
-                raise DropnetError(
-                    f"{path}, line {row.line}: column {index + 1} holds {cell!r}, but has no "
-                    f"name in the header (line {header.line})."
-                )
+def _only(path: Path, kind: str, columns: list[Column]) -> list[Column]:
+    if len(columns) > 1:
+        titles = ", ".join(column.title for column in columns)
+        raise DropnetError(f"{path} has several {kind} columns: {titles}. Keep one.")
     return columns
 
 
-def _image_paths(path: Path, rows: list[_Row]) -> list[Path]:
-    lines: dict[Path, int] = {}
-    for row in rows:
-        if not _names_an_image(row):
-            raise DropnetError(f"{path}, line {row.line}: {row.cells[0]!r} is no image's name.")
-        image = path.parent / row.cells[0].replace("\\", "/")
-        if lines.setdefault(image, row.line) != row.line:
-            raise DropnetError(
-                f"{path}: lines {lines[image]} and {row.line} both label {row.cells[0]}. Keep one."
-            )
-    return list(lines)
+def _identity_columns(path: Path, columns: list[Column]) -> list[Column]:
+    """The person's column, then the track's."""
+
+    def having(role: Role) -> list[Column]:
+        return [column for column in columns if column.heading.role is role]
+
+    # An `id` that never repeats only numbers the rows.
+    repeating = [
+        column
+        for column in having(Role.PERHAPS_PERSON)
+        if not column.is_yes_or_no and len(column.counts) < column.counts.total()
+    ]
+    persons = _only(path, "identity", having(Role.PERSON)) or repeating[:1]
+    return persons + _only(path, "track", having(Role.TRACK))
 
 
-def _labels(path: Path, rows: list[_Row], attributes: dict[str, int]) -> Labels:
-    labels = np.empty((len(rows), len(attributes)), np.float32)
-    first_seen: dict[str, str] = {}
-    for row, values in zip(rows, labels, strict=True):
-        for column, (name, index) in enumerate(attributes.items()):
-            value = _plain(row.cells[index])
-            if value not in _VALUES:
-                raise DropnetError(
-                    f"{path}, line {row.line}, column {name!r}: {row.cells[index]!r} is not a "
-                    "label. Use 1 or 0, yes or no, or a blank for unknown, and remove columns "
-                    "that are not attributes."
-                )
-            if value not in first_seen:
-                first_seen[value] = f"line {row.line}, column {name!r}"
-            values[column] = _VALUES[value]
-    if "0" in first_seen and "-1" in first_seen:
+def _identities(people: list[Column], count: int) -> list[str]:
+    if len(people) < 2:
+        return people[0].identities() if people else [""] * count
+    pairs = list(zip(*(column.identities() for column in people), strict=True))
+    owners = {track: person for person, track in pairs if person and track}
+    return [person or owners.get(track, track and f"track {track}") for person, track in pairs]
+
+
+def _learn(path: Path, columns: list[Column]) -> tuple[list[tuple[Column, Attributes]], list[str]]:
+    learned, notes = [], []
+    for column in columns:
+        try:
+            if column.heading.role is Role.PERHAPS_PERSON and not column.is_yes_or_no:
+                raise NotLearned("it names people or rows")
+            learned.append((column, attributes_of(column)))
+        except NotLearned as reason:
+            notes.append(f"Column {column.title!r} is not learned: {reason}.")
+    if not learned:
+        raise DropnetError(" ".join([f"{path} has no attribute columns.", *notes]))
+    if notes:
+        notes.append(f"To learn such a column, start its heading with '{LEARN}'.")
+    _check_one_way_to_say_no(path, [column for column, _ in learned])
+    return learned, notes
+
+
+def _check_one_way_to_say_no(path: Path, columns: list[Column]) -> None:
+    places = {
+        value: column.place(column.values.index(value))
+        for column in reversed(columns)
+        for value in ("0", "-1")
+        if value in column.counts and column.is_yes_or_no
+    }
+    if len(places) == 2:
         raise DropnetError(
-            f"{path} holds both 0 ({first_seen['0']}) and -1 ({first_seen['-1']}), and either "
-            "could mean unknown. Leave unknown labels blank."
+            f"{path} holds both 0 ({places['0']}) and -1 ({places['-1']}), and either could mean "
+            "unknown. Leave unknown labels blank."
         )
-    return labels
 
 
-def _plain(cell: str) -> str:
-    return _ZERO_DECIMALS.sub("", cell.lower().replace("\N{MINUS SIGN}", "-"))
+def _vocabulary(path: Path, learned: list[tuple[Column, Attributes]]) -> Vocabulary:
+    names: dict[str, str] = {}
+    groups: dict[str, list[str]] = {}
+    for column, attributes in learned:
+        for name in attributes.names:
+            # Not `plain_name` alone, which would take `-x` for `x`.
+            key = plain_name(f".{name}.")
+            if key in names:
+                raise DropnetError(
+                    f"{path}, column {column.title!r}: two columns are named {name!r}. Keep one."
+                )
+            names[key] = name
+        if attributes.group:
+            groups.setdefault(attributes.group, []).extend(attributes.names)
+    return vocabulary_of(list(names.values()), groups)
+
+
+def _parts(split: Column, identities: list[str]) -> list[str]:
+    if strange := split.counts.keys() - _PARTS.keys():
+        raise split.error(strange, "is no part of a split. Use train, val or test.")
+    parts = [_PARTS[value] for value in split.values]
+    first_rows: dict[str, int] = {}
+    for row, identity in enumerate(identities):
+        first = first_rows.setdefault(identity.lower(), row)
+        if identity and parts[first] != parts[row]:
+            raise DropnetError(
+                f"{split.table}, {split.place(row)}: person {identity!r} is in the {parts[row]} "
+                f"part here, and in the {parts[first]} part in row {split.rows[first]}. Keep each "
+                "person in one part, or remove the column."
+            )
+    return parts
+
+
+def _first_mentions(path: Path, grid: Grid, crops: LabelledCrops, parts: list[str]) -> Decisions:
+    """False for a row that repeats an earlier one. Rows that disagree are refused."""
+    first_rows: dict[Path, int] = {}
+    firsts = [first_rows.setdefault(image, row) for row, image in enumerate(crops.paths)]
+    numbers, names = list(grid.images), list(grid.images.values())
+
+    def content(row: int) -> tuple[object, ...]:
+        return names[row], crops.labels[row].tobytes(), crops.identities[row], parts[row]
+
+    for row, first in enumerate(firsts):
+        if row != first and content(row) != content(first):
+            raise DropnetError(
+                f"{path}: rows {numbers[first]} and {numbers[row]} both label "
+                f"{crops.paths[row]}. Keep one."
+            )
+    return np.equal(firsts, np.arange(len(firsts)))

@@ -1,0 +1,172 @@
+"""What a table's column holds: yes and no, categories, or nothing to learn."""
+
+import difflib
+import re
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from dropnet.arrays import Labels
+from dropnet.errors import DropnetError
+from dropnet.train.datasets import headings
+from dropnet.train.datasets.headings import LEARN, SKIP, Heading, Role
+from dropnet.train.datasets.names import plain_name
+from dropnet.train.datasets.sheet import is_image_name
+
+MOST_CATEGORIES = 30
+_UNKNOWN = frozenset({"", "nan", "na", "n/a", "#n/a", "null", "?", "unknown", "unsure", "unclear"})
+# A spreadsheet writes TRUE and FALSE in its user's language.
+_YES = frozenset({"1", "+1", "yes", "y", "true", "ja", "oui", "sí", "wahr", "vrai", "verdadero"})
+_NO = frozenset({"0", "-1", "no", "n", "false", "none", "nein", "non", "falsch", "faux", "falso"})
+_ZERO_DECIMALS = re.compile(r"^([+-]?\d+)([.,]0+)?([eE]\+0+)?$")  # 1.0, or NumPy's 1.00e+00
+_NUMBER = re.compile(r"[+-]?\d[\d.,]*(e[+-]?\d+)?%?")
+_DATE_OR_TIME = re.compile(r"\d+[-/.]\w+[-/.]\d+|\d:\d\d")
+
+
+class NotLearned(Exception):
+    """Its message says why a column is no attribute."""
+
+
+@dataclass(frozen=True)
+class Attributes:
+    """What one column teaches."""
+
+    names: list[str]
+    group: str
+    labels: Labels
+
+
+@dataclass(frozen=True)
+class Column:
+    table: Path
+    title: str
+    rows: list[int]
+    cells: list[str]
+
+    @cached_property
+    def heading(self) -> Heading:
+        return headings.parse(self.title)
+
+    @cached_property
+    def values(self) -> list[str]:
+        """The cells in one spelling, with "" for unknown."""
+        spellings = {cell: _value(cell) for cell in set(self.cells)}
+        return [spellings[cell] for cell in self.cells]
+
+    @cached_property
+    def counts(self) -> Counter[str]:
+        return Counter(filter(None, self.values))
+
+    @property
+    def is_yes_or_no(self) -> bool:
+        return self.counts.keys() <= _YES | _NO
+
+    def identities(self) -> list[str]:
+        pairs = zip(self.cells, self.values, strict=True)
+        return [_ZERO_DECIMALS.sub(r"\1", cell) if value else "" for cell, value in pairs]
+
+    def place(self, index: int) -> str:
+        return f"row {self.rows[index]}, column {self.title!r}"
+
+    def error(self, values: Collection[str], problem: str) -> DropnetError:
+        """Points at the first cell with one of these values."""
+        index = next(index for index, value in enumerate(self.values) if value in values)
+        return DropnetError(f"{self.table}, {self.place(index)}: {self.cells[index]!r} {problem}")
+
+
+def attributes_of(column: Column) -> Attributes:
+    heading = column.heading
+    if heading.role is Role.BOOKKEEPING or (
+        heading.role is Role.PERHAPS_BOOKKEEPING and not column.is_yes_or_no
+    ):
+        raise NotLearned("its name suggests no attribute")
+    if not column.counts and not heading.forced:
+        raise NotLearned("it is empty")
+    if column.is_yes_or_no:
+        labels = [[value in _YES if value else np.nan] for value in column.values]
+        return Attributes([heading.name], heading.group, np.array(labels, np.float32))
+    if heading.group:
+        raise column.error(column.counts.keys() - _YES - _NO, "is neither yes nor no.")
+    if not heading.forced:
+        _check_categories(column)
+    return _categories(column)
+
+
+def _value(cell: str) -> str:
+    value = _ZERO_DECIMALS.sub(r"\1", cell.lower().replace("\N{MINUS SIGN}", "-"))
+    return "" if value in _UNKNOWN else value
+
+
+def _category(value: str) -> str:
+    """Empty for a cell that says that none applies."""
+    name = re.sub(r"(?<![a-z])grey(?![a-z])", "gray", plain_name(value))
+    return "" if name in ("none", "no", "nothing") else name
+
+
+def _check_categories(column: Column) -> None:
+    counts = column.counts
+    total, others = counts.total(), counts.keys() - _YES - _NO
+    choice = (
+        f"head the column '{LEARN}{column.title}' to learn its values as categories, or "
+        f"'{SKIP}{column.title}' to leave it out."
+    )
+    stray = f"is not a label. Use 1 or 0, yes or no, or a blank for unknown. Or {choice}"
+    said = counts.keys() - others
+    # `no, backpack, handbag` are categories, but `no, yse` are not.
+    mixed = bool(said - ({"none", "no"} if len(others) > 1 else {"none"}))
+    if mixed and 2 * sum(counts[value] for value in others) <= total:
+        raise column.error(others, stray)
+    if all(_DATE_OR_TIME.search(value) or is_image_name(value) for value in counts):
+        raise NotLearned("it holds dates, times or file names")
+    if all(_NUMBER.fullmatch(value) for value in counts):
+        if len(counts) <= 10 and 2 * len(counts) <= total and all(map(str.isdigit, others)):
+            raise column.error(others, f"could be a category's code or a quantity. So {choice}")
+        raise NotLearned("it holds numbers")
+    distinct = len({_category(value) for value in counts})
+    wordy = sum(len(value.split()) > 3 for value in counts) * 2 > len(counts)
+    if wordy or distinct > MOST_CATEGORIES or distinct > max(total / 2, 12):
+        raise NotLearned(f"it holds free text, with {distinct:,} different values")
+    if mixed:
+        raise column.error(others, stray)
+    if marks := {value for value in counts if not any(map(str.isalnum, value))} or (
+        others == {"x"} and others
+    ):
+        raise column.error(marks, stray)
+    if lists := {value for value in counts if re.search(r"[,;|]", value)}:
+        raise column.error(lists, f"names several categories. Keep one, or {choice}")
+    _check_spelling(column, choice)
+
+
+def _check_spelling(column: Column, choice: str) -> None:
+    counts = Counter(_category(value) for value in column.counts.elements())
+    for rare in (name for name, count in counts.items() if count <= 2 and name.isalpha()):
+        usual = [n for n in counts if counts[n] >= 10 * counts[rare] and n[:1] == rare[:1]]
+        if meant := difflib.get_close_matches(rare, usual, n=1, cutoff=0.8):
+            typed = {value for value in column.counts if _category(value) == rare}
+            raise column.error(
+                typed, f"looks like a slip for {meant[0]!r}. Correct it, or {choice}"
+            )
+
+
+def _categories(column: Column) -> Attributes:
+    categories = {value: _category(value) for value in column.counts}
+    members = sorted(set(categories.values()) - {""})
+    if not members:
+        raise NotLearned("it names no category")
+    if len(members) > 10 * MOST_CATEGORIES:
+        raise DropnetError(
+            f"{column.table}, column {column.title!r} has {len(members):,} categories, and the "
+            f"limit is {10 * MOST_CATEGORIES}. Join some of them."
+        )
+    labels = np.zeros((len(column.values), len(members)), np.float32)
+    for row, value in zip(labels, column.values, strict=True):
+        if not value:
+            row[:] = np.nan
+        elif categories[value]:
+            row[members.index(categories[value])] = 1
+    group = plain_name(column.heading.name.replace("=", " ")) or "group"
+    return Attributes([headings.member_name(group, name) for name in members], group, labels)
