@@ -1,16 +1,22 @@
 """The model card: a model folder's README.md."""
 
 import re
+from collections.abc import Mapping
+from pathlib import Path
 
-from dropnet.evaluation import Evaluation
-from dropnet.metrics import METRIC_TITLES, percent_text
+from dropnet.metrics import METRIC_TITLES, Confusion, percent_text
 from dropnet.spec import ModelSpec
+
+CARD_FILE = "README.md"
 
 _CAUTION = "The scores describe appearance. They are no ground for decisions about a person."
 _LOSS_TITLES = {"drop": "the drop loss", "ce": "cross-entropy"}
 
 
-def model_card(name: str, about: str, spec: ModelSpec, validation: Evaluation) -> str:
+def model_card(
+    name: str, about: str, spec: ModelSpec, counts: Mapping[str, Confusion], crops: int
+) -> str:
+    """`counts` are by threshold set, on so many `crops`."""
     trained, size = spec.provenance, spec.input_size
     start = "its pretrained weights from timm" if trained.pretrained else "random weights"
     if trained.started_from:
@@ -36,9 +42,9 @@ def model_card(name: str, about: str, spec: ModelSpec, validation: Evaluation) -
             [[f"`{file.name}`", spec.parity[key].summary()] for key, file in spec.files.items()],
         ),
         "## Attributes",
-        f"{_method(spec, validation.crops)} A dash marks an attribute with no positive or no "
+        f"{_method(spec, crops)} A dash marks an attribute with no positive or no "
         "negative label there.",
-        _table(["Attribute", "Positives", *METRIC_TITLES.values()], _figures(validation)),
+        _table(["Attribute", "Positives", *METRIC_TITLES.values()], _figures(spec, counts)),
     ]
     if spec.targets:
         aims = [[_text(name), target.summary()] for name, target in spec.targets.items()]
@@ -49,9 +55,11 @@ def model_card(name: str, about: str, spec: ModelSpec, validation: Evaluation) -
     return "\n\n".join(filter(None, sections)) + "\n"
 
 
-def about_in(card: str) -> str:
-    """What the model's trainer wrote under the title."""
-    opening = card.partition("\n## Terms")[0]
+def about_in(folder: Path) -> str:
+    """What the model's trainer wrote under the title of its card, if the folder has one."""
+    if not (folder / CARD_FILE).is_file():
+        return ""
+    opening = (folder / CARD_FILE).read_text("utf-8-sig", "replace").partition("\n## Terms")[0]
     return re.sub(r"\A# .*", "", opening).replace(_CAUTION, "").strip()
 
 
@@ -67,15 +75,14 @@ def _method(spec: ModelSpec, crops: int) -> str:
     )
 
 
-def _figures(validation: Evaluation) -> list[list[str]]:
-    def own(by_set: dict[str, dict[str, float]]) -> list[str]:
-        return [percent_text(by_set[metric][metric], decimals=1) for metric in METRIC_TITLES]
-
-    rows = [
-        [_text(name), f"{validation.positives[name]:,}", *own(by_set)]
-        for name, by_set in validation.by_attribute.items()
+def _figures(spec: ModelSpec, counts: Mapping[str, Confusion]) -> list[list[str]]:
+    columns = [[*counts[key].metric(key), counts[key].mean(key)] for key in METRIC_TITLES]
+    names = [*map(_text, spec.attributes), "**Mean**"]
+    positives = [*(f"{count:,.0f}" for count in counts["f1"].positives), ""]
+    return [
+        [name, count, *(percent_text(value, decimals=1) for value in values)]
+        for name, count, *values in zip(names, positives, *columns, strict=True)
     ]
-    return [*rows, ["**Mean**", "", *own(validation.means)]]
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:

@@ -7,8 +7,7 @@ from typing import Literal
 import numpy as np
 
 from dropnet.errors import CheckFailed, DropnetError
-from dropnet.evaluation import evaluate
-from dropnet.export.card import model_card
+from dropnet.export.card import CARD_FILE, model_card
 from dropnet.export.equalise import equalised
 from dropnet.export.graph import Scorer, to_onnx
 from dropnet.export.new_folder import check_unused, write_new_folder
@@ -16,6 +15,7 @@ from dropnet.export.quantise import quantise, quantised_tensors
 from dropnet.export.ranges import activation_ranges
 from dropnet.export.rounding import with_rounded_weights
 from dropnet.files import sha256
+from dropnet.metrics import Confusion
 from dropnet.model_folder import SPEC_FILE
 from dropnet.parity import Reference, check_decisions, check_scores, score_in_batches
 from dropnet.runners.onnx_runtime import CpuRunner
@@ -52,7 +52,7 @@ def export_run(run_folder: Path, out: Path, log: Callable[[str], None]) -> Model
     # Mirrored crops double the evidence. With few, one flip on a rare attribute decides the gate.
     crops, labels = samples.validation_crops, samples.validation_labels
     scores = score_in_batches(fp32, crops)
-    figures = evaluate(scores, labels, rules)
+    counts = {key: Confusion.count(rule.decide(scores), labels) for key, rule in rules.items()}
     if run.recipe.augmentation.mirror:
         mirrored = np.ascontiguousarray(crops[:, :, ::-1])
         scores = np.concatenate([scores, score_in_batches(fp32, mirrored)])
@@ -85,7 +85,9 @@ def export_run(run_folder: Path, out: Path, log: Callable[[str], None]) -> Model
         terms=run.provenance.terms(),
         activation_ranges=ranges,
     )
-    card = model_card(out.resolve().name, run.recipe.about, spec, figures)
+    card = model_card(
+        out.resolve().name, run.recipe.about, spec, counts, len(samples.validation_crops)
+    )
     files = {_FILE_NAMES[precision]: graph for precision, graph in graphs.items()}
-    write_new_folder(out, {**files, "README.md": card.encode(), SPEC_FILE: document_bytes(spec)})
+    write_new_folder(out, {**files, CARD_FILE: card.encode(), SPEC_FILE: document_bytes(spec)})
     return spec
