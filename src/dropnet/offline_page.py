@@ -28,6 +28,12 @@ def render_page(template: str, **values: object) -> bytes:
     return _TEMPLATES.get_template(template).render(values).encode(errors="backslashreplace")
 
 
+def is_generated(page: Path) -> bool:
+    """Whether `render_page` made this file, so that a newer page may replace it."""
+    with page.open("rb") as file:
+        return b'<meta name="generator" content="dropnet">' in file.read(256)
+
+
 def thumbnail(path: Path) -> str | None:
     """The image as a small JPEG in a data URI. None if it cannot be read."""
     try:

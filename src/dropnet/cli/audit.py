@@ -1,0 +1,45 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from dropnet.cli.console import console, log, printable, progress_bar, table
+
+
+def audit(
+    run: Annotated[Path, Argument(help="A run folder from dropnet train.")],
+    out: Annotated[
+        Path | None, Option(help="The folder for the list and the page.", show_default="RUN/audit")
+    ] = None,
+    limit: Annotated[int, Option(min=1, help="The most suspects that the page shows.")] = 5000,
+    data: Annotated[
+        list[Path] | None,
+        Option(help="The data's folder or label table, if it has moved. May be repeated."),
+    ] = None,
+) -> None:
+    """Find the labels that are probably wrong, and write a page on which to correct them."""
+    from dropnet.train.audit import job
+    from dropnet.train.audit.estimates import NOISE_TITLES
+
+    out = out or run / "audit"
+    with progress_bar() as progress:
+        found = job.audit(run, out, data or [], limit, progress)
+    noise = table("Attribute", numbers=NOISE_TITLES)
+    for name, estimate in found.by_attribute.items():
+        noise.add_row(printable(name), *estimate.cells())
+    noise.add_section()
+    noise.add_row("All", *found.overall.cells())
+    console().print(noise)
+
+    suspects = found.overall.suspects
+    log(f"{out / job.SUSPECTS_FILE} lists the suspects: {suspects:,}.")
+    if suspects > limit:
+        log(f"The page shows the {limit:,} most doubted. For all of them, add --limit {suspects}.")
+    if suspects:
+        log(f"Next: open {out / job.REVIEW_FILE} in a browser.")
+    if found.missing:
+        log(
+            f"Missing images: {len(found.missing):,}, such as {found.missing[0]}. They have no "
+            f"thumbnail, and stay in the saved table. {job.MOVED_ADVICE}"
+        )
+        raise Exit(1)

@@ -1,0 +1,79 @@
+"""Gathers what `review.html` shows, and the table that it saves."""
+
+import csv
+import io
+from collections.abc import Sequence
+
+from rich.progress import Progress
+
+from dropnet.arrays import Indices
+from dropnet.files import sha256
+from dropnet.offline_page import render_page, thumbnail
+from dropnet.train.datasets import LabelledCrops
+from dropnet.train.datasets.table_writer import table_rows
+from dropnet.train.evidence import Evidence
+from dropnet.train.run_folder import Run
+
+
+def review_page(
+    name: str, run: Run, evidence: Evidence, shown: Indices, progress: Progress
+) -> bytes:
+    """shown: [S, 2], the rows and columns of the suspects to review."""
+    paths, attributes = evidence.paths, run.vocabulary.attributes
+    crops = LabelledCrops(
+        run.vocabulary, paths, evidence.labels, evidence.identities, run.provenance.data
+    )
+    rivals = {
+        attributes.index(member): [attributes.index(other) for other in group if other != member]
+        for group in run.vocabulary.groups.values()
+        for member in group
+    }
+    rows = progress.track(sorted(set(shown[:, 0].tolist())), description="Thumbnails")
+    review = {
+        "fingerprint": _fingerprint(crops),
+        "attributes": attributes,
+        "suspects": [
+            _suspect(evidence, row, column, rivals.get(column, []))
+            for row, column in shown.tolist()
+        ],
+        "crops": {
+            row: {
+                "name": paths[row].name,
+                "path": str(paths[row]),
+                "thumbnail": thumbnail(paths[row]),
+            }
+            for row in rows
+        },
+        "table": {
+            "lines": [_csv_line(cells) for cells in table_rows(crops, evidence.held_out)],
+            "crops": len(crops),
+            "attributes": len(attributes),
+        },
+    }
+    total = int(evidence.suspects.sum())
+    return render_page("train/audit/review.html", name=name, review=review, total=total)
+
+
+def _suspect(evidence: Evidence, row: int, column: int, rivals: list[int]) -> dict[str, object]:
+    """`rivals` are the other columns of its exclusive group."""
+    proposed = 1 - int(evidence.labels[row, column])
+    return {
+        "row": row,
+        "column": column,
+        "proposed": proposed,
+        "doubt": round(float(evidence.doubts[row, column]), 2),
+        "rivals": rivals,
+        "clears": [rival for rival in rivals if proposed and evidence.labels[row, rival] == 1],
+    }
+
+
+def _fingerprint(crops: LabelledCrops) -> str:
+    """The browser keeps decisions under it. They outlast a move of the data, but no new labels."""
+    names = ascii([crops.vocabulary, crops.identities, [path.name for path in crops.paths]])
+    return sha256(names.encode() + crops.labels.tobytes())[:16]
+
+
+def _csv_line(cells: Sequence[str]) -> str:
+    line = io.StringIO()
+    csv.writer(line).writerow(cells)
+    return line.getvalue().removesuffix("\r\n")
