@@ -44,7 +44,7 @@ def market(tmp_path):
 def test_market_is_read_by_field_name_and_without_junk(market, tagger):
     data = read_data_set(market)
     assert data.train.vocabulary.attributes == tagger.attributes
-    assert data.train.identities == ["0002", "0007"]
+    assert data.train.identities == ["Market-1501:0002", "Market-1501:0007"]
     assert positives(data.train) == [
         {"female", "age_adult", "upper_red"},
         {"short_sleeves", "age_young"},

@@ -10,6 +10,8 @@ from dropnet.errors import DropnetError
 if TYPE_CHECKING:
     from dropnet.evaluation import Evaluation
     from dropnet.results import Result
+    from dropnet.spec import ModelSpec
+    from dropnet.train.datasets import DataSet, LabelledCrops
 
 
 def evaluate(
@@ -29,10 +31,13 @@ def evaluate(
     from dropnet import evaluation
     from dropnet.tagger import Tagger
     from dropnet.thresholds import rules_by_set
-    from dropnet.train.datasets import read_test_crops
+    from dropnet.train.datasets import read_data_set
+    from dropnet.train.datasets.labelled import merge
 
     tagger = Tagger(model, device=device, precision=precision)
-    crops = read_test_crops(data)
+    sets = [read_data_set(path) for path in data]
+    crops = merge([_crops_to_score(each, tagger.model.spec) for each in sets])
+    crops = crops.spelled_as(tagger.attributes)
     if not set(crops.vocabulary.attributes) & set(tagger.attributes):
         raise DropnetError(
             f"The data labels {', '.join(crops.vocabulary.attributes)}, and the model has none "
@@ -57,9 +62,25 @@ def evaluate(
         print(msgspec.json.encode(figures).decode())
     else:
         _print_tables(figures)
-    if not read.all():
-        log(f"{(~read).sum():,} images could not be read, and are not in these figures.")
+    if failed := (~read).sum() + sum(len(each.missing) for each in sets):
+        log(f"{failed:,} images are missing or could not be read, and are not in these figures.")
         raise Exit(1)
+
+
+def _crops_to_score(data: "DataSet", spec: "ModelSpec") -> "LabelledCrops":
+    from dropnet.train.datasets import part_to_test
+    from dropnet.train.datasets.summary import left_out
+
+    seen = {source.name for source in spec.provenance.data}
+    unseen = all(source.name not in seen for source in data.train.sources)
+    if data.test is not None and not data.test and unseen:
+        crops = data.validation or data.train
+        which = "crops. It has no test images, but the model's spec does not list this data set"
+    else:
+        crops = part_to_test(data)
+        which = "test crops" if data.test else "validation crops" if data.validation else "crops"
+    log("\n".join([f"{data.name}: {len(crops):,} {which}.", *left_out(data)]))
+    return crops
 
 
 def _print_tables(figures: "Evaluation") -> None:

@@ -65,7 +65,7 @@ def _read_crops(folder: Path) -> LabelledCrops:
         raise DropnetError(f"No image that {label_file} names is in {folder}/img_align_celeba.")
     identity_file = _find(folder, ("identity_CelebA.txt",))
     people = _read_pairs(identity_file) if identity_file else {}
-    identities = [people.get(path.stem, "") for path in paths]
+    identities = [f"CelebA:{people[path.stem]}" if path.stem in people else "" for path in paths]
     vocabulary = Vocabulary(attributes, {})
     return LabelledCrops(vocabulary, paths, np.array(labels, np.float32), identities, (_SOURCE,))
 

@@ -96,6 +96,10 @@ def attributes_of(column: Column) -> Attributes:
     return _categories(column)
 
 
+def says_yes_or_no(cell: str) -> bool:
+    return _value(cell) in _YES | _NO
+
+
 def _value(cell: str) -> str:
     value = _ZERO_DECIMALS.sub(r"\1", cell.lower().replace("\N{MINUS SIGN}", "-"))
     return "" if value in _UNKNOWN else value
@@ -132,9 +136,9 @@ def _check_categories(column: Column) -> None:
         raise NotLearned(f"it holds free text, with {distinct:,} different values")
     if mixed:
         raise column.error(others, stray)
-    if marks := {value for value in counts if not any(map(str.isalnum, value))} or (
-        others == {"x"} and others
-    ):
+    # A dash, a tick or a cross leaves open what it and a blank mean.
+    marks = {value for value in counts if not any(map(str.isalnum, value))}
+    if marks := others if others == {"x"} else marks:
         raise column.error(marks, stray)
     if lists := {value for value in counts if re.search(r"[,;|]", value)}:
         raise column.error(lists, f"names several categories. Keep one, or {choice}")

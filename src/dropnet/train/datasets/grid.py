@@ -5,12 +5,13 @@ from pathlib import Path
 
 from dropnet.errors import DropnetError
 from dropnet.train.datasets import headings
-from dropnet.train.datasets.columns import Column
+from dropnet.train.datasets.columns import Column, says_yes_or_no
 from dropnet.train.datasets.sheet import Row, is_image_name
 
 
 @dataclass(frozen=True)
 class Grid:
+    image_title: str
     images: dict[int, str]  # by row number
     columns: list[Column]
 
@@ -24,7 +25,7 @@ def arrange(path: Path, rows: list[Row]) -> Grid:
         )
     image_column = rows[first].image_column() or 0
     # The header is above the first image. A row of labels is none, even if its image is mistyped.
-    while first > 1 and _holds_a_label(path, rows[first - 1]):
+    while first > 1 and _is_mostly_labels(rows[first - 1]):
         first -= 1
     if first == 0:
         raise DropnetError(f"{path} needs a header row above row {rows[0].number}.")
@@ -41,16 +42,17 @@ def arrange(path: Path, rows: list[Row]) -> Grid:
         Column(path, title, numbers, [row.cells[i] if i < len(row.cells) else "" for row in body])
         for i, title in titled.items()
     ]
-    return Grid({row.number: row.cells[image_column] for row in body}, columns)
+    images = {row.number: row.cells[image_column] for row in body}
+    return Grid("".join(header.cells[image_column : image_column + 1]), images, columns)
 
 
 def _is_bookkeeping(title: str) -> bool:
     return headings.parse(title).role is headings.Role.BOOKKEEPING
 
 
-def _holds_a_label(path: Path, row: Row) -> bool:
-    cells = (Column(path, "", [row.number], [cell]) for cell in row.cells[1:])
-    return any(cell.counts and cell.is_yes_or_no and cell.values != ["y"] for cell in cells)
+def _is_mostly_labels(row: Row) -> bool:
+    cells = list(filter(None, row.cells[1:]))
+    return 2 * sum(map(says_yes_or_no, cells)) > len(cells)
 
 
 def _check_one_header(path: Path, titles: list[Row], header: Row) -> None:

@@ -58,14 +58,18 @@ def _image_rows(rows: Iterable[Row]) -> int:
     return sum(row.image_column() is not None for row in islice(rows, _SAMPLE_ROWS))
 
 
-def _text_rows(path: Path) -> list[Row]:
+def read_text(path: Path) -> str:
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise DropnetError(
             f"{path} is not UTF-8 text. Excel's plain 'CSV' and 'Unicode Text' are not, so save "
             "it as 'CSV UTF-8' or as .xlsx."
         ) from error
+
+
+def _text_rows(path: Path) -> list[Row]:
+    text = read_text(path)
 
     def split(separator: str, *, strict: bool = False) -> Iterator[Row]:
         lines = io.StringIO(text)

@@ -1,11 +1,13 @@
 """Splits off validation data so that no person is on both sides."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import cache
+from pathlib import Path
 
 import numpy as np
 
-from dropnet.arrays import Indices
+from dropnet.arrays import Decisions, Indices
 from dropnet.errors import DropnetError
 from dropnet.train.datasets.labelled import DataSet, LabelledCrops, merge
 
@@ -15,14 +17,39 @@ _BLOCKS = 50
 def training_and_validation(
     sets: Sequence[DataSet], share: float, seed: int
 ) -> tuple[LabelledCrops, LabelledCrops]:
-    """Official validation parts, and `share` of the people of all other sets together."""
-    pairs = [(data.train, data.validation) for data in sets if data.validation]
-    if unsplit := [data.train for data in sets if not data.validation]:
-        pairs.append(split(merge(unsplit), share, seed))
-    return merge([pair[0] for pair in pairs]), merge([pair[1] for pair in pairs])
+    """Official validation parts, and `share` of the people of all other sets together.
+
+    A person or a file that any set keeps for validation is there with all their crops.
+    """
+    official = [(data.train, data.validation) for data in sets if data.validation]
+    unsplit = [data.train for data in sets if not data.validation]
+    if not official:
+        return split(merge(unsplit), share, seed)
+    crops = merge([*(part for pair in official for part in pair), *unsplit])
+    resolved = cache(Path.resolve)
+    files = [resolved(path) for path in crops.paths]
+    people = crops.people()
+
+    def among(parts: Iterable[LabelledCrops]) -> Decisions:
+        named = {resolved(path) for part in parts for path in part.paths}
+        return np.isin(people, people[[file in named for file in files]])
+
+    held_out = among(validation for _, validation in official)
+    free = np.flatnonzero(~held_out & ~among(training for training, _ in official))
+    if len(set(people[free])) > 1:
+        held_out[free] = _held_out(crops.take(free), share, seed)
+    return _sides(crops, held_out)
 
 
 def split(crops: LabelledCrops, share: float, seed: int) -> tuple[LabelledCrops, LabelledCrops]:
+    return _sides(crops, _held_out(crops, share, seed))
+
+
+def _sides(crops: LabelledCrops, held_out: Decisions) -> tuple[LabelledCrops, LabelledCrops]:
+    return crops.take(np.flatnonzero(~held_out)), crops.take(np.flatnonzero(held_out))
+
+
+def _held_out(crops: LabelledCrops, share: float, seed: int) -> Decisions:
     units = _units(crops)
     distinct = np.unique(units)
     if len(distinct) < 2:
@@ -31,8 +58,7 @@ def split(crops: LabelledCrops, share: float, seed: int) -> tuple[LabelledCrops,
             "Training needs at least two people, since some are kept for validation."
         )
     count = min(max(round(share * len(distinct)), 1), len(distinct) - 1)
-    held_out = np.isin(units, np.random.default_rng(seed).choice(distinct, count, replace=False))
-    return crops.take(np.flatnonzero(~held_out)), crops.take(np.flatnonzero(held_out))
+    return np.isin(units, np.random.default_rng(seed).choice(distinct, count, replace=False))
 
 
 def _units(crops: LabelledCrops) -> Indices:

@@ -52,7 +52,8 @@ def _contents(data: DataSet) -> str:
     if data.validation:
         line += f" It keeps {len(data.validation):,} for validation."
     elif anonymous := identities.count(""):
-        line += f" {anonymous:,} have no identity, so they are split in blocks of file names."
+        who = f"{anonymous:,}" if people else "They"
+        line += f" {who} have no identity, so they are split in blocks of file names."
     if data.test:
         line += f" Its {len(data.test):,} test crops are set aside."
     return line

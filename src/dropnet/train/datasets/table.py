@@ -9,28 +9,27 @@ from dropnet.arrays import Decisions
 from dropnet.errors import DropnetError
 from dropnet.spec import DataSource, Vocabulary
 from dropnet.train.datasets.columns import Attributes, Column, NotLearned, attributes_of
-from dropnet.train.datasets.grid import Grid, arrange
-from dropnet.train.datasets.headings import LEARN, Role
+from dropnet.train.datasets.grid import Grid
+from dropnet.train.datasets.headings import LEARN, SKIP, Role
 from dropnet.train.datasets.image_paths import locate
 from dropnet.train.datasets.labelled import DataSet, LabelledCrops, vocabulary_of
 from dropnet.train.datasets.names import plain_name
-from dropnet.train.datasets.sheet import SOURCE_MARK, Row, read_rows
+from dropnet.train.datasets.sheet import SOURCE_MARK, Row
 
-_PARTS = {
+PARTS = {
     **dict.fromkeys(("", "train", "training"), "training"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "validation"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
 
 
-def read(path: Path) -> DataSet:
-    rows = read_rows(path)
-    credits = [row for row in rows if _is_credit(row)]
-    sources = tuple(DataSource(*[*row.cells, "", ""][1:4]) for row in credits)
-    return from_grid(path, arrange(path, [row for row in rows if not _is_credit(row)]), sources)
+def take_credits(rows: list[Row]) -> tuple[tuple[DataSource, ...], list[Row]]:
+    """The data sets that a table credits, and its other rows."""
+    sources = tuple(DataSource(*[*row.cells, "", ""][1:4]) for row in rows if _is_credit(row))
+    return sources, [row for row in rows if not _is_credit(row)]
 
 
-def from_grid(path: Path, grid: Grid, sources: tuple[DataSource, ...] = ()) -> DataSet:
+def read(path: Path, grid: Grid, sources: tuple[DataSource, ...]) -> DataSet:
     people = _identity_columns(path, grid.columns)
     split = _only(path, "split", [column for column in grid.columns if _is_split(column)])
     others = [column for column in grid.columns if column not in (*people, *split)]
@@ -59,7 +58,7 @@ def _is_credit(row: Row) -> bool:
 def _is_split(column: Column) -> bool:
     named_otherwise = column.heading.role is not Role.SPLIT and not column.heading.forced
     if named_otherwise:  # such as `set` or `usage`
-        return "train" in column.counts and column.counts.keys() <= _PARTS.keys()
+        return "train" in column.counts and column.counts.keys() <= PARTS.keys()
     return column.heading.role is Role.SPLIT
 
 
@@ -143,9 +142,10 @@ def _vocabulary(path: Path, learned: list[tuple[Column, Attributes]]) -> Vocabul
 
 
 def _parts(split: Column, identities: list[str]) -> list[str]:
-    if strange := split.counts.keys() - _PARTS.keys():
-        raise split.error(strange, "is no part of a split. Use train, val or test.")
-    parts = [_PARTS[value] for value in split.values]
+    if strange := split.counts.keys() - PARTS.keys():
+        advice = f"Use train, val or test, or head the column '{SKIP}{split.title}'."
+        raise split.error(strange, f"is no part of a split. {advice}")
+    parts = [PARTS[value] for value in split.values]
     first_rows: dict[str, int] = {}
     for row, identity in enumerate(identities):
         first = first_rows.setdefault(identity.lower(), row)

@@ -1,0 +1,38 @@
+"""PaddleClas lists: `path<TAB>0,1,…`, with no header."""
+
+import re
+from pathlib import Path
+
+from dropnet.errors import DropnetError
+from dropnet.train.datasets.headings import LEARN
+from dropnet.train.datasets.sheet import Row, read_text
+
+NAMES_FILE = "label_list.txt"
+_LABELS = re.compile(r"-?[01](, ?-?[01])+")
+
+
+def is_in(rows: list[Row]) -> bool:
+    if not rows or len(rows[0].cells) != 2:
+        return False
+    return rows[0].image_column() == 0 and _LABELS.fullmatch(rows[0].cells[1]) is not None
+
+
+def as_table(path: Path, rows: list[Row]) -> tuple[list[Row], tuple[str, ...]]:
+    """The rows with a header and one label in each cell, and what to tell the user."""
+    body = [
+        Row(row.number, [row.cells[0], *re.split(", ?", ",".join(row.cells[1:]))]) for row in rows
+    ]
+    count = len(body[0].cells) - 1
+    names_file = path.with_name(NAMES_FILE)
+    notes: tuple[str, ...] = ()
+    if names_file.is_file():
+        lines = filter(None, map(str.strip, read_text(names_file).splitlines()))
+        names = [re.sub(r"^\d+\s+", "", line) for line in lines]
+        if len(names) != count:
+            raise DropnetError(
+                f"{names_file} has {len(names)} names, but {path} has {count} labels in a row."
+            )
+    else:
+        names = [f"attribute_{number}" for number in range(count)]
+        notes = (f"To name its attributes, list them in {names_file}, one on each line.",)
+    return [Row(0, ["image", *(LEARN + name for name in names)]), *body], notes

@@ -1,0 +1,65 @@
+"""UPAR: one set of 40 attributes for the crops of Market-1501, PA-100K and PETA."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from dropnet.arrays import Labels
+from dropnet.spec import DataSource
+from dropnet.train.datasets import pa100k, peta
+from dropnet.train.datasets.columns import Column
+from dropnet.train.datasets.grid import Grid
+from dropnet.train.datasets.labelled import DataSet, LabelledCrops
+from dropnet.train.datasets.market1501 import MARKET
+from dropnet.train.datasets.public_files import share_note
+from dropnet.train.datasets.translation import Translation
+
+_SOURCE = DataSource("UPAR", "Specker, Cormier and Beyerer 2023", "CC BY-NC-SA 3.0 DE")
+_BY_FOLDER = {"Market1501": MARKET.source, "PA100k": pa100k.SOURCE, "PETA": peta.SOURCE}
+_TITLE = re.compile(r"(Age|Gender|Hair|UpperBody|LowerBody|Accessory)-[A-Z]")
+_VALUES = {"1": 1, "0": 0, "-1": np.nan, "": np.nan}
+_OURS = {
+    "Gender-Female": "female",
+    "Hair-Length-Long": "long_hair",
+    "UpperBody-Length-Short": "short_sleeves",
+    "LowerBody-Length-Short": "short_lower",
+    "LowerBody-Type-Trousers&Shorts": "pants",
+    "Accessory-Hat": "hat",
+    "Accessory-Backpack": "backpack",
+}
+_DEEPEST = 4  # The tables lie up to so many folders below the one that holds the images' sets.
+
+
+def is_in(grid: Grid) -> bool:
+    titles = [column.title for column in grid.columns]
+    return grid.image_title == "# image" and bool(titles) and all(map(_TITLE.match, titles))
+
+
+def read(path: Path, grid: Grid) -> DataSet:
+    names = [name.replace("\\", "/") for name in grid.images.values()]
+    folders = {name.partition("/")[0] for name in names}
+    above = [path.parent, *path.resolve().parents[1 : _DEEPEST + 1]]
+    root = next((up for up in above if any((up / name).exists() for name in folders)), path.parent)
+    rows = [row for row, name in enumerate(names) if (root / name).is_file()]
+    notes = share_note(path, len(rows), len(names), root / names[0])
+    own = np.stack([_labels(column) for column in grid.columns], axis=1)[rows]
+    ours = Translation([column.title for column in grid.columns], own)
+    ours.rename(_OURS)
+    ours.colours("upper", "UpperBody-Color-", "Other")
+    ours.colours("lower", "LowerBody-Color-", "Other")
+    # In snake case these would pass for ours, but its adults include most of our teenagers.
+    ages = {f"Age-{age}": f"upar_age_{age.lower()}" for age in ("Young", "Adult", "Old")}
+    ours.group("upar_age", ages)
+    vocabulary, labels = ours.result()
+    paths = [root / names[row] for row in rows]
+    used = {names[row].partition("/")[0] for row in rows}
+    sources = (_SOURCE, *(source for name, source in _BY_FOLDER.items() if name in used))
+    people = [MARKET.identity(image.name) for image in paths]
+    return DataSet(LabelledCrops(vocabulary, paths, labels, people, sources), notes=notes)
+
+
+def _labels(column: Column) -> Labels:
+    if strange := column.counts.keys() - _VALUES.keys():
+        raise column.error(strange, "is not a label. UPAR has 1 and 0.")
+    return np.array([_VALUES[value] for value in column.values], np.float32)
