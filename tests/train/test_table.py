@@ -1,8 +1,18 @@
+import csv
+import json
+from datetime import datetime
+
 import numpy as np
 import pytest
+import xlsxwriter
+from support import PEOPLE, dropnet
 
 from dropnet import DropnetError
-from dropnet.train.datasets import read_data_set
+from dropnet.spec import DataSource, Vocabulary
+from dropnet.train.datasets import LabelledCrops, part_to_test, read_data_set
+from dropnet.train.datasets.split import training_and_validation
+from dropnet.train.datasets.summary import describe
+from dropnet.train.datasets.table_writer import table_rows
 
 CLEAN = "image,person_id,hat,bag\nin/a.jpg,7,1,0\nin/b.jpg,7,0,\nin/c.jpg,8,0,1\n"
 
@@ -36,10 +46,21 @@ def read(tmp_path, text, encoding="utf-8"):
         CLEAN.replace(",1", ",1.000e+00").replace(",0", ",0E+00"),
         CLEAN.replace(",1", ",1.0").replace("a.jpg,7", "a.jpg,7.0").replace(",\n", ",NaN\n"),
         CLEAN.replace("person_id", "Person ID"),
+        CLEAN.replace(",", "|"),
+        CLEAN.replace(",1", ",WAHR").replace(",0", ",FALSCH"),
+        CLEAN.replace("in/", "D:\\Our data\\IN\\"),
+        CLEAN.replace("in/", "/home/someone/in/"),
+        CLEAN.replace("in/a.jpg", ".\\In\\A.JPG"),
+        CLEAN.replace("image", ",image").replace("in/", "0,in/"),
+        CLEAN.replace("bag\n", "bag,note\n").replace("1,0\n", '1,0,"see; b.jpg,\nabove"\n'),
+        CLEAN + CLEAN,
     ],
 )
 def test_tables_as_people_save_them_give_the_clean_result(tmp_path, text):
-    crops = read(tmp_path, text)
+    assert_clean(tmp_path, read(tmp_path, text))
+
+
+def assert_clean(tmp_path, crops):
     assert crops.vocabulary.attributes == ("hat", "bag")
     assert crops.paths == [tmp_path / "in" / name for name in ("a.jpg", "b.jpg", "c.jpg")]
     assert crops.identities == ["7", "7", "8"]
@@ -61,6 +82,7 @@ def test_tables_as_people_save_them_give_the_clean_result(tmp_path, text):
         ("Title\n" + CLEAN.partition("\n")[2], "no name in the header"),
         ("image,hat,bag\n0001,yes,no\n0002.jpg,no,yes", "row 2, column 1: '0001'"),
         (CLEAN.replace("bag\n", "bag\nfile,who,any hat,any bag\n"), "rows 1 and 2"),
+        (CLEAN.replace("in/b", '"in/b'), "row 3: .*quotes"),
         ("", "no row with an image"),
     ],
 )
@@ -77,3 +99,231 @@ def test_an_unknown_identity_is_no_person(tmp_path):
 def test_another_encoding_is_named(tmp_path, encoding):
     with pytest.raises(DropnetError, match="CSV UTF-8"):
         read(tmp_path, CLEAN.replace("hat", "béret"), encoding)
+
+
+def table_of(tmp_path, **columns):
+    """A data set with these columns."""
+    names = [f"{row}.jpg" for row in range(len(next(iter(columns.values()))))]
+    touch(tmp_path, *names)
+    with (tmp_path / "labels.csv").open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows(
+            [["image", *columns], *zip(names, *columns.values(), strict=True)]
+        )
+    return read_data_set(tmp_path / "labels.csv")
+
+
+def test_a_column_of_categories_becomes_a_group(tmp_path):
+    crops = table_of(
+        tmp_path,
+        **{"Upper Colour": ["Red", "light  grey", " RED", "Light-Gray", "None", "", "?"]},
+        gender=["male", "Female", "", "male", "male", "male", "male"],
+    ).train
+    assert crops.vocabulary.groups == {
+        "upper_colour": ("upper_colour_light_gray", "upper_colour_red"),
+        "gender": ("gender_female", "gender_male"),
+    }
+    unknown = [np.nan] * 2
+    np.testing.assert_array_equal(
+        crops.labels[:, :2], [[0, 1], [1, 0], [0, 1], [1, 0], [0, 0], unknown, unknown]
+    )
+    np.testing.assert_array_equal(crops.labels[:3, 2:], [[0, 1], [1, 0], unknown])
+
+
+@pytest.mark.parametrize(
+    ("title", "cells"),
+    [
+        ("camera", [0, 1]),
+        ("Cam ID", [0, 1]),
+        ("cameraName", ["north", "south"]),
+        ("entrance camera", ["north", "south"]),
+        ("Time of day", ["morning", "evening"]),
+        ("seen", ["2026-03-01 08:00", "2026-03-01 09:30"]),
+        ("Notes", ["blurry", ""]),
+        ("Labelled by", ["A", "B"]),
+        ("checked", ["yes", "no"]),
+        ("height", ["1,75", "1,80"]),
+        ("why", ["the hat is partly hidden", ""]),
+        ("spare", ["", ""]),
+        ("note:glasses", [0, 1]),
+    ],
+)
+def test_a_column_that_is_no_attribute_is_named_and_not_learned(tmp_path, title, cells):
+    data = table_of(tmp_path, **{title: cells * 4}, hat=[1, 0] * 4)
+    assert data.train.vocabulary.attributes == ("hat",)
+    assert data.notes[0].startswith(f"Column {title!r} is not learned: it")
+
+
+def test_attributes_that_sound_like_bookkeeping_are_learned(tmp_path):
+    titles = ["holding camera", "No_Beard", "track suit", "person", "label:camera"]
+    crops = table_of(tmp_path, **{title: [1, 0] for title in titles}, **{"label:age": [1, 3]}).train
+    assert crops.vocabulary.attributes == (*titles[:4], "camera", "age_1", "age_3")
+
+
+@pytest.mark.parametrize("title", ["Person No.", "identity", "TrackID", "id", "person", "pid"])
+def test_an_identity_column_names_people(tmp_path, title):
+    crops = table_of(tmp_path, **{title: ["P1", "p1", "P2"]}, hat=[1, 1, 0]).train
+    assert (crops.vocabulary.attributes, crops.people().tolist()) == (("hat",), [0, 0, 1])
+
+
+def test_an_id_that_only_numbers_the_rows_is_no_identity(tmp_path):
+    assert table_of(tmp_path, id=[5, 6, 7], hat=[1, 1, 0]).train.identities == [""] * 3
+
+
+def test_a_track_stands_in_where_the_person_is_blank(tmp_path):
+    data = table_of(tmp_path, person_id=[1, 1, "", "", ""], track=[7, 8, 8, 1, 1], hat=[1] * 5)
+    assert data.train.people().tolist() == [0, 0, 0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"hat": [1, 0, 2, 1]}, "row 4, column 'hat': '2' is not a label"),
+        ({"hat": ["no", "no", "yse"]}, "row 4, column 'hat': 'yse'"),
+        ({"hat": ["", "x", "x"]}, "row 3, column 'hat': 'x'"),
+        ({"age": [2, 3, 4, 2, 3, 4]}, "row 2, column 'age': '2' could be .*'label:age'"),
+        ({"upper": ["red", "-", "blue"]}, "row 3, column 'upper': '-'"),
+        ({"upper": ["red", "red, blue"]}, "row 3, column 'upper': .* several categories"),
+        ({"upper": ["black"] * 10 + ["blakc"]}, "row 12, column 'upper': 'blakc' .* 'black'"),
+        ({"upper=red": [1, "blue"]}, "row 3, column 'upper=red': 'blue'"),
+        ({"upper": ["red", "blue"], "Upper Red": [1, 0]}, "two columns are named 'Upper Red'"),
+        ({"hat": [1, 0], "split": ["train", "tset"]}, "row 3, column 'split': 'tset'"),
+        (
+            {"hat": [1, 0], "identity": [7, 7], "split": ["train", "val"]},
+            "row 3, column 'split': person '7' .* row 2",
+        ),
+        ({"camera": [0, 1]}, "no attribute columns. Column 'camera'"),
+    ],
+)
+def test_an_ambiguous_cell_is_refused_with_its_row_and_column(tmp_path, columns, message):
+    with pytest.raises(DropnetError, match=message):
+        table_of(tmp_path, **columns)
+
+
+@pytest.mark.parametrize("title", ["Split", "set"])
+def test_a_split_column_is_obeyed(tmp_path, title):
+    data = table_of(tmp_path, hat=[1] * 5, **{title: ["Train", "val", "TEST", "", "Validation"]})
+    parts = (*training_and_validation([data], 0.5, seed=0), part_to_test(data))
+    assert [[path.stem for path in part.paths] for part in parts] == [["0", "3"], ["1", "4"], ["2"]]
+
+
+def test_a_missing_image_is_left_out_and_listed(tmp_path):
+    read(tmp_path, CLEAN.replace("b.jpg", "gone.jpg"))
+    data = read_data_set(tmp_path / "labels.csv")
+    assert (data.train.identities, data.missing) == (["7", "8"], (tmp_path / "in/gone.jpg",))
+
+
+@pytest.mark.parametrize(
+    ("folder", "place"), [("out/", "at {}/out/a.jpg"), ("C:\\in\\x", "there, nor under {}")]
+)
+def test_when_most_images_are_missing_the_message_shows_where_we_looked(tmp_path, folder, place):
+    with pytest.raises(DropnetError, match="3 of its 3 images are missing") as refusal:
+        read(tmp_path, CLEAN.replace("in/", folder))
+    assert place.format(tmp_path) in str(refusal.value)
+
+
+def test_a_foreign_path_that_fits_two_files_is_refused(tmp_path):
+    touch(tmp_path, "a.jpg")
+    with pytest.raises(DropnetError, match="row 2: the image could be"):
+        read(tmp_path, CLEAN.replace("in/", "C:\\work\\in\\"))
+
+
+def test_a_missing_image_does_not_take_the_place_of_a_namesake(tmp_path):
+    touch(tmp_path, "d.jpg")
+    crops = read(tmp_path, (CLEAN + "in/d.jpg,9,1,1\n").replace("in/", "C:\\work\\in\\"))
+    assert crops.identities == ["7", "7", "8"]
+
+
+def workbook(tmp_path, fill):
+    touch(tmp_path / "in", "a.jpg", "b.jpg", "c.jpg")
+    with xlsxwriter.Workbook(tmp_path / "labels.xlsx") as book:
+        book.add_worksheet("Read me").write(0, 0, "Blank means not sure.")
+        sheet = book.add_worksheet("Labels")
+        sheet.write(1, 1, "My labels")
+        sheet.write_row(3, 1, ["image", "person_id", "hat", "bag", "when"])
+        sheet.write_row(4, 1, ["in\\a.jpg", 7, True, "no"])
+        sheet.write_row(5, 1, ["in\\b.jpg", 7, 0])
+        sheet.write_row(7, 1, ["in\\c.jpg", 8, False, 1])
+        sheet.write(4, 5, datetime(2026, 3, 1), book.add_format({"num_format": "d.m.yyyy"}))
+        fill(book, sheet)
+    return read_data_set(tmp_path / "labels.xlsx").train
+
+
+@pytest.mark.parametrize(
+    "fill", [lambda book, sheet: None, lambda book, sheet: sheet.merge_range(4, 2, 5, 2, 7)]
+)
+def test_a_workbook_gives_the_clean_result(tmp_path, fill):
+    assert_clean(tmp_path, workbook(tmp_path, fill))
+
+
+@pytest.mark.parametrize(
+    ("fill", "message"),
+    [
+        (lambda book, sheet: sheet.write(7, 3, "maybe"), "row 8, column 'hat': 'maybe'"),
+        (
+            lambda book, sheet: book.add_worksheet("Old").write_row(0, 0, ["a.jpg", 1]),
+            "Labels, Old",
+        ),
+        (lambda book, sheet: sheet.write("XFD1048576", "stray"), "cannot be read"),
+    ],
+)
+def test_an_ambiguous_workbook_is_refused_with_the_cause(tmp_path, fill, message):
+    with pytest.raises(DropnetError, match=message):
+        workbook(tmp_path, fill)
+
+
+def test_a_written_table_reads_back_the_same(tmp_path):
+    names = ["=1+1", "-x", "x", "'@y", "upper_red", "camera", "upper_blue", "front", "a=b", "split"]
+    names += ["image", "identity", "never known"]
+    groups = {"upper": ("upper_red", "upper_blue"), "view": ("front",)}
+    labels = np.random.default_rng(0).choice([0, 1, np.nan], (4, len(names))).astype(np.float32)
+    labels[:, [4, 6]] = [[0, 0], [1, 1], [np.nan, 1], [0, np.nan]]
+    labels[:, -1] = np.nan
+    files = ["=a.jpg", "b, 'c';.jpg", "é.jpg", "d.jpg"]
+    touch(tmp_path / "in", *files)
+    sources = (DataSource("@Set", "A, B; C", "Research only"), DataSource("a.csv", "Me", ""))
+    paths = [tmp_path / "in" / name for name in files]
+    people = ["Set:0002", "+Ann", "", "007"]
+    crops = LabelledCrops(Vocabulary(tuple(names), groups), paths, labels, people, sources)
+    rows = table_rows(crops, np.array([False, False, True, True]))
+    assert not any(cell.startswith(tuple("=+-@")) for row in rows for cell in row)
+    assert {"upper=red", "upper=blue"} < set(rows[2])
+    with (tmp_path / "saved.csv").open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows(rows)
+    data = read_data_set(tmp_path / "saved.csv")
+    for part, kept in ((data.train, slice(2)), (data.validation, slice(2, 4))):
+        assert (part.vocabulary, part.sources) == (crops.vocabulary, sources)
+        assert (part.paths, part.identities) == (paths[kept], people[kept])
+        np.testing.assert_array_equal(part.labels, labels[kept])
+
+
+def test_the_summary_says_what_was_understood(tmp_path):
+    table_of(
+        tmp_path,
+        person_id=[1, 1, 2, 3, 4],
+        split=["train", "train", "train", "val", "val"],
+        hat=[1, "", 0, 0, 1],
+        upper=["red", "red", "blue", "red", "red"],
+        camera=[0, 1, 0, 1, 0],
+    )
+    (tmp_path / "4.jpg").unlink()
+    sets = [read_data_set(tmp_path / "labels.csv")]
+    text = " ".join(" ".join(describe(sets, *training_and_validation(sets, 0.1, 0))).split())
+    for fact in (
+        "4 crops of 3 people",
+        "'camera' is not learned",
+        f"Missing images, left out: 1 ({tmp_path / '4.jpg'})",
+        "3 attributes, 3 training crops, 1 validation crops",
+        "hat 1 2 1 upper_blue 1 3 0 upper upper_red 3 1 0 upper",
+        "left out of the means: hat, upper_blue, upper_red",
+    ):
+        assert fact in text
+    assert "cannot be learned" not in text
+
+
+def test_eval_matches_spellings_and_reports_a_missing_image(tmp_path):
+    rows = [f"{path},{row % 2}" for row, path in enumerate(PEOPLE[:3])]
+    (tmp_path / "labels.csv").write_text("\n".join(["image,Long Hair", *rows, "gone.jpg,1"]))
+    done = dropnet("eval", "-m", "pedestrian", "--data", tmp_path / "labels.csv", "--json")
+    figures = json.loads(done.stdout)
+    assert (done.returncode, figures["crops"], figures["positives"]["long_hair"]) == (1, 3, 1)
+    assert "gone.jpg" in done.stderr

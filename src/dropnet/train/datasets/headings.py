@@ -1,5 +1,6 @@
 """What a column's heading says about it, before its cells are seen."""
 
+import re
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -8,10 +9,6 @@ from dropnet.train.datasets.names import plain_name, snake_case
 LEARN = "label:"
 SKIP = "note:"
 
-_PERSON = frozenset({"identity", "personid", "pid", "subjectid", "identityid", "personname"})
-_TRACK = frozenset({"track", "trackid", "tracklet", "trackletid", "trackerid", "trackingid"})
-_PERHAPS_PERSON = frozenset({"id", "person", "subject", "name", "who"})
-_SPLIT = frozenset({"split", "partition", "subset"})
 # These tell of the recording or the labelling, whatever else the heading holds.
 _TELLING_WORDS = frozenset(
     {"camera", "cameras", "cam", "kamera", "caméra", "cámara", "time", "timestamp", "datetime"}
@@ -37,6 +34,15 @@ class Role(Enum):
     SPLIT = auto()
     BOOKKEEPING = auto()
     PERHAPS_BOOKKEEPING = auto()  # `holding camera` if it holds yes and no, else `entrance camera`
+
+
+_ID = "(id|no|nr|num|number|index|name)"
+_ROLE_PATTERNS = {
+    f"identity|pid|reid|(person|subject|identity|pedestrian|ped|individual){_ID}": Role.PERSON,
+    f"track(let|er|ing)?{_ID}|track(let)?": Role.TRACK,
+    "(global|object|obj|face)?id|person|subject|name|who": Role.PERHAPS_PERSON,
+    "split|partition|subset": Role.SPLIT,
+}
 
 
 @dataclass(frozen=True)
@@ -74,14 +80,8 @@ def spell(name: str, group: str, *, forced: bool) -> str:
 
 
 def _role(words: list[str]) -> Role:
-    joined = "".join(words)
-    for names, role in (
-        (_PERSON, Role.PERSON),
-        (_TRACK, Role.TRACK),
-        (_PERHAPS_PERSON, Role.PERHAPS_PERSON),
-        (_SPLIT, Role.SPLIT),
-    ):
-        if joined in names:
+    for pattern, role in _ROLE_PATTERNS.items():
+        if re.fullmatch(pattern, "".join(words)):
             return role
     telling = {word for word in words if word not in _FILLER_WORDS and not word.isdigit()}
     if words[-1] in ("id", "by") or (telling and telling <= _BOOKKEEPING_WORDS):

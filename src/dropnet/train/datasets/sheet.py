@@ -95,7 +95,9 @@ def _workbook_rows(path: Path) -> list[Row]:
                 if about.visible == SheetVisibleEnum.Visible
             }
     except CalamineError as error:
-        raise DropnetError(f"{path} is damaged or locked ({error}). Save it again.") from error
+        raise DropnetError(
+            f"{path} cannot be read ({error}). Copy the table's cells into a new workbook."
+        ) from error
     tables = {name: rows for name, rows in sheets.items() if _image_rows(rows)}
     if len(tables) > 1:
         raise DropnetError(
@@ -111,7 +113,8 @@ def _sheet_rows(sheet: CalamineSheet) -> Iterator[Row]:
     for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
         for cells in grid[top + 1 : bottom + 1]:
             cells[left : left + 1] = grid[top][left : left + 1]
-    return _rows((number, map(_cell_text, cells)) for number, cells in enumerate(grid, start=1))
+    filled = ((n, cells) for n, cells in enumerate(grid, start=1) if cells.count("") < len(cells))
+    return _rows((number, map(_cell_text, cells)) for number, cells in filled)
 
 
 def _cell_text(value: object) -> str:

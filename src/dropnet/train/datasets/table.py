@@ -34,7 +34,9 @@ def read(path: Path, grid: Grid, sources: tuple[DataSource, ...]) -> DataSet:
     split = _only(path, "split", [column for column in grid.columns if _is_split(column)])
     others = [column for column in grid.columns if column not in (*people, *split)]
     learned, notes = _learn(path, others)
-    notes += [f"Column {column.title!r} keeps each person on one side." for column in people]
+    notes += [
+        f"Column {column.title!r} tells who is shown, and is not learned." for column in people
+    ]
     vocabulary = _vocabulary(path, learned)
     labels = np.hstack([attributes.labels for _, attributes in learned])
     identities = _identities(people, len(labels))
