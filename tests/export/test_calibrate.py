@@ -1,0 +1,169 @@
+import csv
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+from support import figure
+from typer.testing import CliRunner
+
+from dropnet import DropnetError, Tagger
+from dropnet.calibration import Calibration
+from dropnet.cli import app
+from dropnet.errors import CheckFailed
+from dropnet.export.engine.graphs import in_fp16, on_cpu, with_planar_input
+from dropnet.export.recalibration import fitting, graphs
+from dropnet.model_folder import ModelFolder
+from dropnet.spec import Target
+
+WITHOUT_PYTORCH = "import sys; sys.modules['torch'] = None; from dropnet.cli import main; main()"
+
+
+def write_table(folder, people=60, **columns):
+    """Tops fade from blue to red, and here only the reddest sixth counts as red."""
+    rng = np.random.default_rng(0)
+    folder.mkdir(exist_ok=True)
+    with (folder / "mine.csv").open("w", newline="") as file:
+        table = csv.writer(file)
+        table.writerow(["image", "person_id", "red_top", *columns])
+        for person in range(people):
+            redness = (0.0, 0.0, 0.0, 0.65, 0.65, 1.0)[person % 6]
+            blue, red = (figure(top, person % 2, rng) for top in (0, 1))
+            pixels = (1 - redness) * blue + redness * red
+            Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{person}.png")
+            table.writerow([f"{person}.png", person, int(redness == 1), *columns.values()])
+    return folder / "mine.csv"
+
+
+def calibrate(model, table, out, *options):
+    arguments = ["calibrate", "-m", model, "--data", table, "--out", out, *options]
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.fixture(autouse=True)
+def _few_views(monkeypatch):
+    monkeypatch.setattr(graphs, "_INT8_VIEWS", 128)
+
+
+@pytest.fixture(scope="module")
+def table(tmp_path_factory):
+    return write_table(tmp_path_factory.mktemp("mine"), green_bottom=1)
+
+
+@pytest.fixture(scope="module")
+def images(table):
+    return [table.with_name(f"{person}.png") for person in range(6)]
+
+
+@pytest.fixture(scope="module")
+def calibrated(tiny_model, table):
+    out, before = table.with_name("calibrated"), contents(tiny_model)
+    arguments = ["calibrate", "-m", tiny_model, "--data", table, "--out", out]
+    command = [sys.executable, "-c", WITHOUT_PYTORCH, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "with labels on one side only: green_bottom" in done.stderr
+    assert contents(tiny_model) == before
+    return out
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_the_new_model_follows_the_users_labels(tiny_model, calibrated, images, precision):
+    old, new = (Tagger(m, precision=precision).tag(images) for m in (tiny_model, calibrated))
+    assert [result.vector[0] for result in old] == [0, 0, 0, 1, 1, 1]
+    assert [result.vector[0] for result in new] == [0, 0, 0, 0, 0, 1]
+    assert new[3].scores["red_top"] < old[3].scores["red_top"]
+
+
+def test_an_attribute_with_labels_on_one_side_keeps_scores_and_thresholds(
+    tiny_model, calibrated, images
+):
+    old, new = (Tagger(model) for model in (tiny_model, calibrated))
+    for before, after in zip(old.tag(images), new.tag(images), strict=True):
+        assert after.scores["green_bottom"] == before.scores["green_bottom"]
+    for key, thresholds in old.model.spec.thresholds.items():
+        assert new.model.spec.thresholds[key]["green_bottom"] == thresholds["green_bottom"]
+
+
+def test_an_engines_graph_has_the_new_scores(calibrated):
+    model = ModelFolder.open(calibrated)
+    graph = onnx.load_from_string(model.graph("fp32"))
+    onnx.checker.check_model(graph, full_check=True)
+    assert set(model.spec.activation_ranges) <= {node.output[0] for node in graph.graph.node}
+    crop = figure(1, 0, np.random.default_rng(0))[4:36]
+    [expected] = Tagger(calibrated, precision="fp32").tag([crop])
+    [found] = on_cpu(in_fp16(with_planar_input(graph)), "fp16")(crop[None])
+    assert found == pytest.approx(list(expected.scores.values()), abs=0.01)
+
+
+def test_a_second_calibration_keeps_the_history_the_terms_and_the_cards_text(
+    calibrated, table, tmp_path
+):
+    first, second = tmp_path / "first", tmp_path / "second"
+    first.mkdir()
+    for name, content in contents(calibrated).items():
+        content = content.replace(b"# calibrated\n", b"# calibrated\n\nFor the east door.\n")
+        (first / name).write_bytes(content.replace(b'"terms": "Set by', b'"terms": "Ours. Set by'))
+    assert calibrate(first, table, second, "--recall-target", "0.8").exit_code == 0
+    card = (second / "README.md").read_text()
+    assert card.startswith("# second\n\nFor the east door.\n\nThe scores describe")
+    shown = CliRunner().invoke(app, ["info", str(second)]).output
+    for text in (card, shown):
+        assert "Ours." in text and "recall 80%" in text
+        assert "from model, on 60 crops of mine.csv" in text and "from first, on 60" in text
+
+
+def test_a_target_out_of_reach_is_named_and_recorded(tiny_model, table, tmp_path):
+    done = calibrate(tiny_model, table, tmp_path, "--precision-target", "red_top=0.95")
+    assert done.exit_code == 1
+    assert "red_top: precision 95%, not reached: it takes at least 19 people" in done.output
+    assert ModelFolder.open(tmp_path).spec.targets == {"red_top": Target("precision", 0.95, False)}
+
+
+@pytest.mark.parametrize("broken", ["fp32", "int8"])
+def test_a_graph_with_other_scores_fails_its_gate(tiny_model, table, tmp_path, monkeypatch, broken):
+    real, wrong = graphs.recalibrated, ModelFolder.open(tiny_model).graph(broken)
+    reverse = Calibration((-1.0, 1.0), (0.0, 0.0))
+    monkeypatch.setattr(
+        graphs, "recalibrated", lambda g, fit: real(g, reverse if g == wrong else fit)
+    )
+    if broken == "fp32":
+        with pytest.raises(CheckFailed, match="nothing was written"):
+            calibrate(tiny_model, table, tmp_path)
+        assert not contents(tmp_path)
+    else:
+        assert "INT8 is left out" in calibrate(tiny_model, table, tmp_path).output
+        assert set(contents(tmp_path)) == {"model.onnx", "spec.json", "README.md"}
+
+
+def test_what_cannot_be_fitted_is_refused(tiny_model, table, tmp_path):
+    out = tmp_path / "out"
+    for arguments, message in [
+        ((tiny_model, table, tiny_model), "not an empty folder"),
+        (("face", table, out), "None of face's attributes"),
+        ((tiny_model, table, out, "--recall-target", "green_bottom=0.5"), "these lack them"),
+        ((tiny_model, write_table(tmp_path, people=12), out), "shows 12 people"),
+    ]:
+        with pytest.raises(DropnetError, match=message):
+            calibrate(*arguments)
+    assert not out.exists()
+
+
+def test_a_persons_own_labels_never_change_how_they_are_judged(tiny_model):
+    spec, rng = ModelFolder.open(tiny_model).spec, np.random.default_rng(0)
+    logits = rng.normal(size=(300, 2))
+    labels = (logits + rng.normal(size=(300, 2)) > 0).astype(np.float32)
+    people = np.r_[np.zeros(200, int), np.arange(1, 101)]
+    erased = np.where(people[:, None] == 0, 0, labels).astype(np.float32)
+    first, second = (
+        fitting.cross_validated(spec, fitting.Evidence(logits, given, people), {}, people)["f1"]
+        for given in (labels, erased)
+    )
+    assert np.array_equal(first[:200], second[:200])
+    assert not np.array_equal(first[200:], second[200:])
