@@ -20,7 +20,9 @@ def usual_threads() -> int:
     return min(cores or 1, _MOST_THREADS)
 
 
-def batches(items: Iterable[Item], size_of: Callable[[Item], int]) -> Iterator[list[Item]]:
+def batches(
+    items: Iterable[Item], size_of: Callable[[Item], int] = lambda item: 0
+) -> Iterator[list[Item]]:
     batch: list[Item] = []
     size = 0
     for item in items:

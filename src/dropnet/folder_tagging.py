@@ -2,26 +2,30 @@
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from itertools import tee
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from dropnet.files import path_text, sha256
+from dropnet.jobs import Job, Portion, WholeImages
 from dropnet.outputs import open_result_file
+from dropnet.outputs.ledger import Outcome
 from dropnet.results import Result
 from dropnet.tagger import Tagger
 from dropnet.walk import ImageWalk
 
 _COMMIT_SECONDS = 0.5
 _COMMIT_ROWS = 2048
+_READ_ERRORS = ("unreadable_image", "file_not_found", "image_too_large")
 
 
 @dataclass(frozen=True)
 class Tally:
+    """Counts files. Where each is a crop, they are the rows."""
+
     rows: int
-    failed: int
-    earlier: int = 0  # of the rows, those that a run before this one wrote
+    failed: int  # those with an error record
+    earlier: int = 0  # those that a run before this one finished
 
 
 def tag_into_file(
@@ -29,33 +33,59 @@ def tag_into_file(
     images: ImageWalk,
     output: Path,
     *,
+    job: Job | None = None,
     restart: bool = False,
-    on_progress: Callable[[int], None] = lambda rows: None,
+    on_progress: Callable[[float], None] = lambda files: None,
 ) -> Tally:
-    settings = _settings(tagger, images)
-    with open_result_file(output, tagger.attributes, settings, restart=restart) as file:
+    job = job or WholeImages(tagger, images)
+    settings = {**_settings(tagger, images), **job.settings}
+    with open_result_file(
+        output, tagger.attributes, settings, restart=restart, has_boxes=job.has_boxes
+    ) as file:
         ledger = file.ledger
-        earlier = rows = ledger.counts()[0]
-        to_tag, paths = tee(path for path in images if not (earlier and ledger.has(path)))
-        for results in chunks(tagger.stream(to_tag)):
-            done = [(next(paths), result.error is not None) for result in results]
-            ledger.add(file.encode(results), done)
+        earlier = done = ledger.counts()[0]
+        to_tag = (path for path in job.files if not (earlier and ledger.has(path)))
+        for chunk in chunks(job.portions(to_tag)):
+            ledger.add(file.encode(chunk.results), chunk.outcomes)
             file.flush()
-            rows += len(results)
-            on_progress(rows)
+            done += chunk.finished
+            on_progress(done + chunk.begun)
         return Tally(*ledger.counts(), earlier)
 
 
-def chunks(results: Iterator[Result]) -> Iterator[list[Result]]:
-    """Groups results into the portions that are written together."""
-    chunk: list[Result] = []
+@dataclass
+class Chunk:
+    """Records that are written together."""
+
+    results: list[Result] = field(default_factory=list)
+    outcomes: dict[str, Outcome] = field(default_factory=dict)  # by path
+    begun: float = 0  # the progress within a file that is not finished
+
+    @property
+    def finished(self) -> int:
+        return sum(outcome is not Outcome.UNFINISHED for outcome in self.outcomes.values())
+
+    @property
+    def failed(self) -> int:
+        return sum(o in (Outcome.UNREAD, Outcome.FLAWED) for o in self.outcomes.values())
+
+
+def chunks(portions: Iterator[Portion]) -> Iterator[Chunk]:
+    chunk, outcome = Chunk(), Outcome.DONE
     due = time.monotonic() + _COMMIT_SECONDS
-    for result in results:
-        chunk.append(result)
-        if len(chunk) == _COMMIT_ROWS or time.monotonic() > due:
+    for path, results, progress in portions:
+        chunk.results += results
+        for result in results:
+            if result.error:
+                outcome = Outcome.UNREAD if result.error.code in _READ_ERRORS else Outcome.FLAWED
+        if progress < 1:
+            chunk.outcomes[path], chunk.begun = Outcome.UNFINISHED, progress
+        else:
+            chunk.outcomes[path], chunk.begun, outcome = outcome, 0, Outcome.DONE
+        if len(chunk.results) >= _COMMIT_ROWS or time.monotonic() > due:
             yield chunk
-            chunk, due = [], time.monotonic() + _COMMIT_SECONDS
-    if chunk:
+            chunk, due = Chunk(), time.monotonic() + _COMMIT_SECONDS
+    if chunk.outcomes:
         yield chunk
 
 

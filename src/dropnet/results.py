@@ -5,14 +5,20 @@ from typing import Any, cast
 import msgspec
 from msgspec import Struct
 
+from dropnet.errors import ImageError
+
 
 class Reason(Struct, frozen=True):
     code: str
     message: str
 
+    @classmethod
+    def of(cls, error: ImageError) -> "Reason":
+        return cls(error.code, error.message)
+
 
 class Result(Struct, frozen=True, omit_defaults=True):
-    """One image's result. With an `error`, it has no tags, vector or scores."""
+    """One crop's result. With an `error`, it has no tags, vector or scores."""
 
     source: str
     tags: list[str] | None = None
@@ -20,6 +26,8 @@ class Result(Struct, frozen=True, omit_defaults=True):
     scores: dict[str, float] | None = None
     withheld: Reason | None = None  # why a readable image has no tags
     error: Reason | None = None
+    box: list[int] | None = None  # x1, y1, x2, y2 of a crop that was cut from the upright image
+    box_id: str | None = None  # what the file of boxes calls it
 
     def to_dict(self) -> dict[str, Any]:
         """The record as JSON has it."""

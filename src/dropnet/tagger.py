@@ -5,12 +5,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, compress
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image
 
 from dropnet.arrays import Pixels, Scores
 from dropnet.batching import batches, map_in_order, usual_threads
+from dropnet.boxes import Box, as_boxes, cut
+from dropnet.detections import with_attributes
 from dropnet.errors import DropnetError, ImageError
 from dropnet.files import path_text
 from dropnet.images import ImageInput, decode, resize
@@ -18,6 +21,9 @@ from dropnet.model_folder import ModelFolder
 from dropnet.results import Reason, Result
 from dropnet.runners import open_runner
 from dropnet.thresholds import DecisionRule, rounded
+
+if TYPE_CHECKING:
+    from supervision import Detections
 
 MIN_SIDE = 12
 
@@ -30,6 +36,7 @@ class Prepared:
     crop: Pixels | None = None
     withheld: Reason | None = None
     error: Reason | None = None
+    box: Box | None = None
 
 
 class Tagger:
@@ -82,15 +89,58 @@ class Tagger:
             return self.results(prepared, self.score(prepared), self.rule)
 
         named = (self._take(index, image, bgr) for index, image in enumerate(images))
-        cut = batches(named, lambda item: _encoded_size(item[1]))
-        return chain.from_iterable(map_in_order(tag_batch, cut, self.threads))
+        batched = batches(named, lambda item: _encoded_size(item[1]))
+        return chain.from_iterable(map_in_order(tag_batch, batched, self.threads))
+
+    def tag_boxes(
+        self, image: ImageInput, boxes: Any, *, bgr: bool = False, source: str | None = None
+    ) -> list[Result]:
+        """One result for each box, in order. The image is decoded once.
+
+        `boxes` is [N, 4] as x1, y1, x2, y2 in pixels of the upright image, or a
+        `supervision.Detections`.
+        """
+        if not isinstance(image, str | os.PathLike | bytes | bytearray):
+            _check_decoded("image", image)
+        if source is None:
+            source = path_text(image) if isinstance(image, str | os.PathLike) else "image"
+        results = []
+        for batch in batches(self.prepare_boxes(source, image, as_boxes(boxes), bgr=bgr)):
+            results += self.results(batch, self.score(batch), self.rule)
+        return results
+
+    def tag_detections(
+        self, image: ImageInput, detections: "Detections", *, bgr: bool | None = None
+    ) -> "Detections":
+        """A copy of `detections`, with each one's attributes in its `data`."""
+        if bgr is None and isinstance(image, np.ndarray):
+            raise TypeError(
+                "supervision's arrays are BGR and dropnet's are RGB, so say which this is: "
+                "bgr=True or bgr=False."
+            )
+        results = self.tag_boxes(image, detections, bgr=bool(bgr)) if len(detections) else []
+        return with_attributes(detections, results, self.attributes)
 
     def prepare(self, source: str, image: ImageInput, *, bgr: bool = False) -> Prepared:
         try:
+            return self._prepare_crop(source, decode(image, bgr=bgr))
+        except ImageError as error:
+            return Prepared(source, error=Reason.of(error))
+
+    def prepare_boxes(
+        self, source: str, image: ImageInput, boxes: Sequence[Box], *, bgr: bool = False
+    ) -> Iterator[Prepared]:
+        """One item for each box. An image that cannot be read gives at least one."""
+        try:
             pixels = decode(image, bgr=bgr)
         except ImageError as error:
-            return Prepared(source, error=Reason(error.code, error.message))
-        return Prepared(source, resize(pixels, self.model.spec.input_size), _too_small(pixels))
+            yield from failed(source, Reason.of(error), boxes)
+            return
+        for box in boxes:
+            try:
+                yield self._prepare_crop(source, *cut(pixels, box))
+            except ImageError as error:
+                yield Prepared(source, error=Reason.of(error), box=box)
 
     def score(self, prepared: Sequence[Prepared]) -> Scores:
         """One row for each item that has a crop."""
@@ -110,15 +160,20 @@ class Tagger:
         rows = zip(rounded(scores).tolist(), rule.decide(scores).astype(int).tolist(), strict=True)
         results = []
         for item in prepared:
+            box = list(item.box) if item.box else None
             if item.error:
-                results.append(Result(item.source, error=item.error))
+                results.append(Result(item.source, error=item.error, box=box))
                 continue
             values, vector = next(rows)
             if item.withheld:
                 vector = [0] * len(names)
             tags, by_name = list(compress(names, vector)), dict(zip(names, values, strict=True))
-            results.append(Result(item.source, tags, vector, by_name, item.withheld))
+            results.append(Result(item.source, tags, vector, by_name, item.withheld, box=box))
         return results
+
+    def _prepare_crop(self, source: str, pixels: Pixels, box: Box | None = None) -> Prepared:
+        crop = resize(pixels, self.model.spec.input_size)
+        return Prepared(source, crop, _too_small(pixels), box=box)
 
     def _take(self, index: int, image: ImageInput, bgr: bool) -> tuple[str, ImageInput | Prepared]:
         """Names an image. What its owner may reuse or close after yielding it is read at once."""
@@ -143,6 +198,12 @@ class Tagger:
             raise DropnetError(
                 f"{problem}: it gives {scores.shape[-1]} scores for {len(self.attributes)} names."
             )
+
+
+def failed(source: str, error: Reason, boxes: Sequence[Box] | None) -> list[Prepared]:
+    """An error for each of an image's boxes, and one if it has none."""
+    each = [Prepared(source, error=error, box=box) for box in boxes or ()]
+    return each or [Prepared(source, error=error)]
 
 
 def _check_decoded(source: str, image: object) -> None:

@@ -11,6 +11,7 @@ from dropnet.errors import DropnetError
 
 if TYPE_CHECKING:
     from dropnet.folder_tagging import Tally
+    from dropnet.jobs import Job
     from dropnet.results import Result
     from dropnet.tagger import Tagger
     from dropnet.walk import ImageWalk
@@ -31,12 +32,23 @@ def tag(
     restart: Annotated[
         bool, Option("--restart", help="Replace the results that dropnet wrote to the output.")
     ] = False,
+    boxes: Annotated[
+        Path | None,
+        Option(help="Tag the boxes in a COCO, MOT or CSV file, or in a folder of YOLO labels."),
+    ] = None,
+    classes: Annotated[
+        list[str] | None,
+        Option("--class", help="The name or number of a class in --boxes. May be repeated."),
+    ] = None,
 ) -> None:
-    """Tag crops of people or faces."""
+    """Tag people or faces: in crops, or in the boxes of larger images."""
+    from dropnet.jobs import WholeImages
     from dropnet.tagger import Tagger
     from dropnet.thresholds import parse_overrides
     from dropnet.walk import ImageWalk
 
+    if classes and not boxes:
+        raise DropnetError("--class needs --boxes.")
     images = ImageWalk(paths)
     tagger = Tagger(
         model,
@@ -48,42 +60,63 @@ def tag(
     )
     if next(iter(images), None) is None:
         raise DropnetError(f"There are no images there (other files: {images.skipped:,}).")
+    job: Job = WholeImages(tagger, images)
+    if boxes:
+        job = _given_boxes(tagger, images, boxes, classes or [])
     log(f"{tagger.model.name}: {tagger.precision} on {tagger.device}, {thresholds} thresholds")
     started = time.monotonic()
-    tally = _into_file(tagger, images, output, restart) if output else _to_stdout(tagger, images)
+    tally = _into_file(tagger, images, job, output, restart) if output else _to_stdout(job)
     log(_summary(tally, images.skipped, time.monotonic() - started))
     if tally.failed:
         raise Exit(1)
 
 
-def _into_file(tagger: "Tagger", images: "ImageWalk", output: Path, restart: bool) -> "Tally":
+def _given_boxes(tagger: "Tagger", images: "ImageWalk", boxes: Path, classes: list[str]) -> "Job":
+    from dropnet.scenes.given import GivenBoxes
+    from dropnet.subjects import subject_of
+
+    job = GivenBoxes(tagger, images, boxes, classes, subject_of(tagger.model.spec))
+    if job.without_boxes:
+        log(f"Images without a box, which get no record: {job.without_boxes:,}.")
+    if job.unmatched:
+        log(
+            f"Images that have boxes but are not under the paths: {len(job.unmatched):,}, "
+            f"such as {job.unmatched[0]}."
+        )
+    return job
+
+
+def _into_file(
+    tagger: "Tagger", images: "ImageWalk", job: "Job", output: Path, restart: bool
+) -> "Tally":
     from dropnet.folder_tagging import tag_into_file
 
     if not sys.stderr.isatty():
-        return tag_into_file(tagger, images, output, restart=restart)
+        return tag_into_file(tagger, images, output, job=job, restart=restart)
     with progress_bar() as progress:
-        task = progress.add_task("Tagging", total=sum(1 for _ in images))
+        task = progress.add_task("Tagging", total=sum(1 for _ in job.files))
 
-        def show(rows: int) -> None:
-            progress.update(task, completed=rows)
+        def show(files: float) -> None:
+            progress.update(task, completed=files)
 
-        return tag_into_file(tagger, images, output, restart=restart, on_progress=show)
+        return tag_into_file(tagger, images, output, job=job, restart=restart, on_progress=show)
 
 
-def _to_stdout(tagger: "Tagger", images: "ImageWalk") -> "Tally":
+def _to_stdout(job: "Job") -> "Tally":
     from dropnet.folder_tagging import Tally, chunks
     from dropnet.results import json_lines
 
-    rows = failed = 0
-    for results in chunks(tagger.stream(images)):
-        if sys.stdout.isatty():
-            _print_table(results, with_header=rows == 0)
-        else:
-            sys.stdout.buffer.write(json_lines(results))
+    rows = files = failed = 0
+    for chunk in chunks(job.portions(job.files)):
+        if not sys.stdout.isatty():
+            sys.stdout.buffer.write(json_lines(chunk.results))
             sys.stdout.flush()
-        rows += len(results)
-        failed += sum(result.error is not None for result in results)
-    return Tally(rows, failed)
+        elif chunk.results:
+            _print_table(chunk.results, with_header=rows == 0)
+        rows += len(chunk.results)
+        files += chunk.finished
+        failed += chunk.failed
+    return Tally(files, failed)
 
 
 def _print_table(results: list["Result"], with_header: bool) -> None:
@@ -94,8 +127,12 @@ def _print_table(results: list["Result"], with_header: bool) -> None:
     for result in results:
         reason = result.error or result.withheld
         text = f"{reason.code}: {reason.message}" if reason else ", ".join(result.tags or "-")
-        shown.add_row(printable(result.source), printable(text), style="red" if reason else None)
+        shown.add_row(printable(_name(result)), printable(text), style="red" if reason else None)
     console().print(shown)
+
+
+def _name(result: "Result") -> str:
+    return f"{result.source} {result.box}" if result.box else result.source
 
 
 def _summary(tally: "Tally", skipped: int, seconds: float) -> str:

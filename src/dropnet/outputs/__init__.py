@@ -18,7 +18,12 @@ __all__ = ["ResultFile", "open_result_file"]
 
 @contextmanager
 def open_result_file(
-    path: Path, attributes: Sequence[str], settings: dict[str, Any], *, restart: bool = False
+    path: Path,
+    attributes: Sequence[str],
+    settings: dict[str, Any],
+    *,
+    restart: bool = False,
+    has_boxes: bool = False,
 ) -> Iterator[ResultFile]:
     """A new file, or the one that a job with equal `settings` left."""
     kind = _format_of(path)
@@ -27,7 +32,7 @@ def open_result_file(
         raise _not_ours(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     with open_ledger(path) as ledger:
-        file = kind(path, attributes, ledger)
+        file = kind(path, attributes, ledger, has_boxes)
         if path.exists() and ledger.settings and _is_superseded(path, ledger):
             path.unlink()
         if path.exists() and not (ledger.settings and file.recover()):

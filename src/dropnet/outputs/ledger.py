@@ -8,8 +8,9 @@ after a kill it is known exactly what the file may hold.
 import json
 import os
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from enum import IntEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +29,15 @@ _TABLES = (
 class Checksum(NamedTuple):
     length: int = 0
     crc: int = 0
+
+
+class Outcome(IntEnum):
+    """What became of a file."""
+
+    DONE = 0
+    UNREAD = 1  # which may pass
+    FLAWED = 2  # It has error records that another try would give again.
+    UNFINISHED = 3
 
 
 class Ledger:
@@ -62,11 +72,11 @@ class Ledger:
                 "INSERT INTO job VALUES (?, '[0, 0]', NULL, NULL)", [json.dumps(settings)]
             )
 
-    def add(self, chunk: bytes, images: Sequence[tuple[str, bool]] = ()) -> None:
-        """images: each one's path, and whether it got an error record."""
-        rows = [(os.fsencode(path), _stamp(path), failed) for path, failed in images]
+    def add(self, chunk: bytes, outcomes: Mapping[str, Outcome] | None = None) -> None:
+        """`outcomes` has the files that the chunk's rows are from, by path."""
+        rows = [(os.fsencode(path), _stamp(path), int(o)) for path, o in (outcomes or {}).items()]
         with self._database as database:
-            database.executemany("INSERT INTO images VALUES (?, ?, ?)", rows)
+            database.executemany("INSERT OR REPLACE INTO images VALUES (?, ?, ?)", rows)
             database.execute("INSERT INTO pending VALUES (?)", [chunk])
 
     def pending(self) -> Iterator[bytes]:
@@ -104,16 +114,19 @@ class Ledger:
         return bool(self._one("SELECT count(*) FROM images WHERE path = ?", os.fsencode(path)))
 
     def counts(self) -> tuple[int, int]:
-        """All rows, and the error records among them."""
-        rows, failed = self._database.execute("SELECT count(*), sum(failed) FROM images").fetchone()
-        return rows, failed or 0
+        """All files, and those among them that have an error record."""
+        query = "SELECT count(*), sum(failed > 0) FROM images"
+        files, failed = self._database.execute(query).fetchone()
+        return files, failed or 0
 
     def outdated(self, works_now: Callable[[str], bool]) -> list[str]:
-        """Images that have changed, or that failed and no longer do. One that is gone is not."""
+        """Files that are half done, have changed, or failed and no longer do. Not deleted ones."""
         return [
             os.fsdecode(path)
-            for path, stamp, failed in self._database.execute("SELECT * FROM images")
-            if _stamp(path) not in (stamp, None) or (failed and works_now(os.fsdecode(path)))
+            for path, stamp, outcome in self._database.execute("SELECT * FROM images")
+            if outcome == Outcome.UNFINISHED
+            or _stamp(path) not in (stamp, None)
+            or (outcome == Outcome.UNREAD and works_now(os.fsdecode(path)))
         ]
 
     def _checksum(self, column: str) -> Checksum | None:

@@ -55,6 +55,7 @@ class ParquetFile(ResultFile):
 
     def _schema(self) -> Any:
         reason = pa.struct({"code": pa.string(), "message": pa.string()})
+        place = {"box": pa.list_(pa.int32()), "box_id": pa.string()}
         return pa.schema(
             {
                 "source": pa.string(),
@@ -63,5 +64,6 @@ class ParquetFile(ResultFile):
                 "scores": pa.struct({name: pa.float64() for name in self.attributes}),
                 "withheld": reason,
                 "error": reason,
+                **(place if self.has_boxes else {}),
             }
         )

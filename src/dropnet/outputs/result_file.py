@@ -13,8 +13,11 @@ from dropnet.results import Result, json_lines
 class ResultFile(ABC):
     """Moves rows from a ledger's pending chunks into the file."""
 
-    def __init__(self, path: Path, attributes: Sequence[str], ledger: Ledger) -> None:
+    def __init__(
+        self, path: Path, attributes: Sequence[str], ledger: Ledger, has_boxes: bool
+    ) -> None:
         self.path, self.attributes, self.ledger = path, attributes, ledger
+        self.has_boxes = has_boxes  # whether a table gets the columns that place a crop
 
     def header(self) -> bytes:
         return b""

@@ -12,6 +12,7 @@ from dropnet.outputs.result_file import ResultFile, extended, read_checksum
 from dropnet.results import Result
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", " ")
+_PLACE_COLUMNS = ("x1", "y1", "x2", "y2", "box_id")
 
 
 class JsonLinesFile(ResultFile):
@@ -48,7 +49,8 @@ class JsonLinesFile(ResultFile):
 class CsvFile(JsonLinesFile):
     def header(self) -> bytes:
         columns = [f"{kind}.{name}" for kind in ("tag", "score") for name in self.attributes]
-        return _csv_lines([["source", "tags", *columns, "withheld", "error", "message"]])
+        place = _PLACE_COLUMNS if self.has_boxes else ()
+        return _csv_lines([["source", "tags", *columns, "withheld", "error", "message", *place]])
 
     def encode(self, results: list[Result]) -> bytes:
         return _csv_lines(self._row(result) for result in results)
@@ -76,7 +78,12 @@ class CsvFile(JsonLinesFile):
             result.withheld.code if result.withheld else "",
             result.error.code if result.error else "",
             reason.message if reason else "",
+            *(_place(result) if self.has_boxes else ()),
         ]
+
+
+def _place(result: Result) -> list[object]:
+    return [*(result.box or ("",) * 4), _as_text(result.box_id or "")]
 
 
 def _as_text(cell: str, guard: str = "'") -> str:

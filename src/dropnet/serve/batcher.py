@@ -5,15 +5,17 @@ import logging
 import threading
 from collections import deque
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, chain
 
-from dropnet.batching import BATCH_SIZE
+import numpy as np
+
+from dropnet.batching import BATCH_SIZE, batches
 from dropnet.results import Result
 from dropnet.serve.monitor import Monitor
 from dropnet.serve.refusal import Refusal, busy
 from dropnet.serve.settings import Limits
 from dropnet.serve.uploads import Upload
-from dropnet.tagger import Prepared, Tagger
+from dropnet.tagger import Prepared, Tagger, failed
 from dropnet.thresholds import DecisionRule
 
 # A batch ends at this many pixels. Only the first thread decodes larger images: the allocator keeps
@@ -32,7 +34,7 @@ class _Job:
     uploads: list[Upload]
     answer: "asyncio.Future[list[Result]]"
     taken: int = 0
-    results: dict[int, Result] = field(default_factory=dict)
+    results: dict[int, list[Result]] = field(default_factory=dict)
 
     def next_is_large(self) -> bool:
         return self.uploads[self.taken].pixels > BATCH_PIXELS
@@ -82,16 +84,18 @@ class Batcher:
     async def tag(self, tagger: Tagger, rule: DecisionRule, uploads: list[Upload]) -> list[Result]:
         """If it is cancelled, the images that no thread has taken are dropped."""
         pixels = sum(upload.pixels for upload in uploads)
-        self.check_room(len(uploads), pixels)
+        # The limit on boxes may be the higher one, and any request must fit an empty queue.
+        crops = min(sum(upload.crops for upload in uploads), self._limits.queue_images)
+        self.check_room(crops, pixels)
         job = _Job(tagger, rule, uploads, asyncio.get_running_loop().create_future())
-        self._count(1, len(uploads), pixels)
+        self._count(1, crops, pixels)
         with self._changed:
             self._waiting.append(job)
             self._changed.notify_all()
         try:
             return await job.answer
         finally:
-            self._count(-1, -len(uploads), -pixels)
+            self._count(-1, -crops, -pixels)
             with self._changed:
                 if job.taken < len(uploads):
                     self._waiting.remove(job)
@@ -140,7 +144,7 @@ class Batcher:
                 continue
             start = job.taken
             while images < BATCH_SIZE and pixels < BATCH_PIXELS:
-                images += 1
+                images += job.uploads[job.taken].crops
                 pixels += job.uploads[job.taken].pixels
                 job.taken += 1
                 if job.taken == len(job.uploads) or job.next_is_large():
@@ -149,29 +153,29 @@ class Batcher:
             self._waiting.remove(job)
             if job.taken < len(job.uploads):
                 self._waiting.append(job)
-            if images == BATCH_SIZE or pixels >= BATCH_PIXELS:
+            if images >= BATCH_SIZE or pixels >= BATCH_PIXELS:
                 break
         return batch
 
     def _run(self, batch: list[_Share]) -> list[list[Result]]:
+        """The records of each upload."""
         tagger = batch[0].job.tagger
-        prepared = [
-            Prepared(upload.source, error=upload.error)
-            if upload.error
-            else tagger.prepare(upload.source, upload.content)
-            for share in batch
-            for upload in share.uploads
-        ]
-        with self._monitor.watching(tagger.model.name, prepared):
-            scores = tagger.score(prepared)
+        by_upload = [_prepare(tagger, upload) for share in batch for upload in share.uploads]
+        prepared = list(chain.from_iterable(by_upload))
+        parts = [tagger.score([])]
+        for crops in batches(prepared):  # One image may have more boxes than fit a batch.
+            with self._monitor.watching(tagger.model.name, crops):
+                parts.append(tagger.score(crops))
+        scores = np.concatenate(parts)
         # Drift is watched under the model's own rule, which no client can move.
         usual = tagger.results(prepared, scores, tagger.rule)
         self._monitor.count_results(tagger.model.name, usual)
 
         rows = [0, *accumulate(item.crop is not None for item in prepared)]
         results, start = [], 0
-        for share in batch:
-            end, rule = start + len(share.uploads), share.job.rule
+        rules = (share.job.rule for share in batch for _ in share.uploads)
+        for items, rule in zip(by_upload, rules, strict=True):
+            end = start + len(items)
             results.append(
                 usual[start:end]
                 if rule is tagger.rule
@@ -182,14 +186,23 @@ class Batcher:
 
     @staticmethod
     def _deliver(batch: list[_Share], results: list[list[Result]] | None) -> None:
-        for index, share in enumerate(batch):
-            job = share.job
+        end = 0
+        for share in batch:
+            job, start, end = share.job, end, end + len(share.uploads)
             if job.answer.done():
                 continue
             if results is None:
                 message = "The model failed to run. The service's log has the cause."
                 job.answer.set_exception(Refusal("internal_error", message))
                 continue
-            job.results.update(enumerate(results[index], share.start))
+            job.results.update(enumerate(results[start:end], share.start))
             if len(job.results) == len(job.uploads):
-                job.answer.set_result([job.results[place] for place in range(len(job.uploads))])
+                job.answer.set_result([r for at in sorted(job.results) for r in job.results[at]])
+
+
+def _prepare(tagger: Tagger, upload: Upload) -> list[Prepared]:
+    if upload.error:
+        return failed(upload.source, upload.error, upload.boxes)
+    if upload.boxes is None:
+        return [tagger.prepare(upload.source, upload.content)]
+    return list(tagger.prepare_boxes(upload.source, upload.content, upload.boxes))

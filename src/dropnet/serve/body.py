@@ -52,7 +52,8 @@ class Body:
         if request.headers.get("content-encoding", "identity").lower() != "identity":
             raise Refusal("unsupported_media_type", "Send the body without a Content-Encoding.")
 
-    async def images(self) -> list[Upload]:
+    async def images(self, boxes: list[list[float]]) -> list[Upload]:
+        """`boxes` are those of the URL, for a lone image."""
         uploads = Uploads(self._limits)
         kind, parameters = parse_options_header(self._request.headers.get("content-type"))
         if kind.lower() == b"multipart/form-data":
@@ -60,20 +61,28 @@ class Body:
                 async for chunk in self._chunks():
                     await uploads.add_files(form.feed(chunk))
         elif kind.lower() == b"application/json":
-            await uploads.add_base64((await self.json(Images, other_strings=1)).images)
+            document = await self.json(Images, other_strings=2)
+            if boxes and document.boxes is not None:
+                raise Refusal("invalid_boxes", "Give boxes in the URL or in the body, not in both.")
+            await uploads.add_base64(document.images)
+            uploads.add_boxes(document.boxes)
         elif content := await self._one_image(uploads):
             await uploads.add_files([("", content)])
+        if boxes and uploads.images:
+            uploads.add_boxes([boxes])
         return uploads.images
 
     async def json(self, kind: type[Document], other_strings: int) -> Document:
         """`other_strings` is how many strings the document may have besides its images."""
-        text, quotes = bytearray(), 0
+        text, quotes, lists = bytearray(), 0, 0
         async for chunk in self._chunks():
             text += chunk
             # Base64 has no quotes, so these count the images before any is parsed. The slack
             # lets a stray field be named by the parser.
             quotes += chunk.count(b'"')
             Uploads(self._limits).check_count(quotes // 2 - other_strings - 16)
+            lists += chunk.count(b"[")
+            Uploads(self._limits).check_boxes(lists - self._limits.max_images - 16)
         start = len(codecs.BOM_UTF8) if text.startswith(codecs.BOM_UTF8) else 0
         try:
             return msgspec.json.decode(memoryview(text)[start:], type=kind)

@@ -12,10 +12,11 @@ from dropnet.spec import InputSize
 Name = Annotated[str, Meta(max_length=255)]
 
 
-class Images(Struct, forbid_unknown_fields=True):
-    """Encoded image files, each in base64."""
+class Images(Struct, forbid_unknown_fields=True, kw_only=True):
+    """Encoded image files, each in base64. `boxes` has each image's list of [x1, y1, x2, y2]."""
 
     images: list[str]
+    boxes: list[list[tuple[float, float, float, float]]] | None = None
 
 
 class ClientCall(Images, forbid_unknown_fields=True):
@@ -27,7 +28,7 @@ class ClientCall(Images, forbid_unknown_fields=True):
 
 
 class Prediction(Struct):
-    """One record for each image, in the order of the request."""
+    """One record for each image or box, in the order of the request."""
 
     model: str
     results: list[Result]

@@ -44,9 +44,9 @@ def openapi_document(models: ServedModels, needs_key: bool) -> Json:
             "post": {
                 "summary": "Tag images",
                 "description": (
-                    f"A request may hold {limits.max_bytes:,} bytes, {limits.max_images:,} images "
-                    f"and {limits.max_pixels:,} pixels. An image that cannot be read gets a 4xx "
-                    "if it is alone, and an error record otherwise."
+                    f"A request may hold {limits.max_bytes:,} bytes, {limits.max_images:,} images, "
+                    f"{limits.max_boxes:,} boxes and {limits.max_pixels:,} pixels. An image that "
+                    "cannot be read gets a 4xx if it is alone, and an error record otherwise."
                 ),
                 "parameters": [
                     model,
@@ -55,6 +55,12 @@ def openapi_document(models: ServedModels, needs_key: bool) -> Json:
                         "name": "threshold",
                         "in": "query",
                         "description": "NAME=VALUE, such as hat=0.7. It may be repeated.",
+                        "schema": {"type": "array", "items": {"type": "string"}},
+                    },
+                    {
+                        "name": "box",
+                        "in": "query",
+                        "description": "x1,y1,x2,y2 in a lone image. It may be repeated.",
                         "schema": {"type": "array", "items": {"type": "string"}},
                     },
                 ],

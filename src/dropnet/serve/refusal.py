@@ -5,6 +5,7 @@ from dropnet.serve.documents import DocumentResponse, Refused
 
 STATUS = {
     "invalid_body": 400,
+    "invalid_boxes": 400,
     "invalid_option": 400,
     "no_images": 400,
     "invalid_api_key": 401,
@@ -15,6 +16,7 @@ STATUS = {
     "too_slow": 408,
     "body_too_large": 413,
     "image_too_large": 413,
+    "too_many_boxes": 413,
     "too_many_images": 413,
     "too_many_pixels": 413,
     "unsupported_media_type": 415,

@@ -24,7 +24,7 @@ from dropnet.thresholds import DecisionRule, parse_overrides
 Answer = TypeVar("Answer")
 ClientMethod = Callable[..., Coroutine[Any, Any, dict[str, Any]]]
 
-_OPTIONS = ("thresholds", "threshold")
+_OPTIONS = ("thresholds", "threshold", "box")
 
 
 class RestInterface:
@@ -56,9 +56,10 @@ class RestInterface:
         started = time.perf_counter()
         tagger = self._models.find(request.path_params["name"])
         rule = _rule_of(request.query_params, tagger)
+        boxes = list(map(_corners, request.query_params.getlist("box")))
         self._models.batcher.check_room()
         with self._room.body_of(request) as body:
-            work = self._models.predict(tagger, rule, await body.images())
+            work = self._models.predict(tagger, rule, await body.images(boxes))
             prediction = await _unless_abandoned(request, work)
         self._models.monitor.latency.labels(prediction.model).observe(time.perf_counter() - started)
         return DocumentResponse(prediction)
@@ -120,6 +121,15 @@ def _rule_of(query: QueryParams, tagger: Tagger) -> DecisionRule:
     except DropnetError as error:
         raise Refusal("invalid_option", str(error)) from None
     return choose_rule(tagger, query.get("thresholds", tagger.rule.threshold_set), overrides)
+
+
+def _corners(text: str) -> list[float]:
+    try:
+        x1, y1, x2, y2 = map(float, text.split(","))
+    except ValueError:
+        message = f"Write a box as x1,y1,x2,y2, like 10,20,74,148, not {text!r}."
+        raise Refusal("invalid_boxes", message) from None
+    return [x1, y1, x2, y2]
 
 
 async def _unless_abandoned(request: Request, work: Coroutine[Any, Any, Answer]) -> Answer:

@@ -7,7 +7,7 @@ from dropnet.errors import DropnetError, unknown_name
 from dropnet.serve.batcher import Batcher
 from dropnet.serve.documents import Model, Prediction
 from dropnet.serve.monitor import Monitor
-from dropnet.serve.refusal import Refusal
+from dropnet.serve.refusal import STATUS, Refusal
 from dropnet.serve.settings import Settings
 from dropnet.serve.uploads import Upload
 from dropnet.shipped_files import shipped_models
@@ -43,7 +43,8 @@ class ServedModels:
         if not uploads:
             raise Refusal("no_images", "The request holds no image.")
         results = await self.batcher.tag(tagger, rule, uploads)
-        if len(results) == 1 and (error := results[0].error):
+        error = results[0].error if len(uploads) == 1 and results else None
+        if error and error.code in STATUS:  # A bad box is a record, also if it is alone.
             raise Refusal(error.code, error.message)
         return Prediction(tagger.model.name, results)
 

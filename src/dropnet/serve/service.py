@@ -61,6 +61,7 @@ class Tagging:
         images: list[str],
         thresholds: str = "f1",
         overrides: dict[str, float] | None = None,
+        boxes: list[list[list[float]]] | None = None,
     ) -> dict[str, Any]:
         """Tags images, each an encoded file in base64."""
         # Strings, because BentoML's file and image types fetch any URL that a client names.
@@ -68,6 +69,7 @@ class Tagging:
         rule = choose_rule(tagger, thresholds, overrides or {})
         uploads = Uploads(self.models.limits)
         await uploads.add_base64(images)
+        uploads.add_boxes(boxes)
         prediction = await self.models.predict(tagger, rule, uploads.images)
         return cast(dict[str, Any], msgspec.to_builtins(prediction))
 

@@ -20,6 +20,7 @@ class Limits(Struct, frozen=True):
     # Of one request.
     max_bytes: Count = 32 * 2**20
     max_images: Count = 64
+    max_boxes: Count = 256
     max_pixels: Count = 100_000_000
     head_seconds: Seconds = 10
     body_seconds: Seconds = 30

@@ -6,8 +6,9 @@ import binascii
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from dropnet.boxes import Box, as_boxes
 from dropnet.errors import ImageError
 from dropnet.images import MAX_PIXELS, count_pixels, too_many_pixels
 from dropnet.results import Reason
@@ -26,6 +27,11 @@ class Upload:
     content: bytes = b""
     pixels: int = 0  # That will be decoded: none if the header is unreadable or claims too many.
     error: Reason | None = None
+    boxes: list[Box] | None = None  # None if the image is itself the crop
+
+    @property
+    def crops(self) -> int:
+        return len(self.boxes or ()) or 1
 
 
 class Uploads:
@@ -49,6 +55,32 @@ class Uploads:
         else:
             await asyncio.to_thread(self._add_base64, texts)
 
+    def add_boxes(self, lists: Sequence[Sequence[Sequence[float]]] | None) -> None:
+        """One list for each image. A box's pixels count like an image's, since they are read."""
+        if lists is None:
+            return
+        if len(lists) != len(self.images):
+            raise Refusal(
+                "invalid_boxes",
+                f"There are boxes for {len(lists)} images, in a request with {len(self.images)}. "
+                "The option box is for one image, and JSON's boxes has a list for each image.",
+            )
+        self.check_boxes(sum(map(len, lists)))
+        for index, (upload, corners) in enumerate(zip(self.images, lists, strict=True)):
+            try:
+                boxes = as_boxes(corners)
+            except ValueError as error:
+                raise Refusal("invalid_boxes", f"{error}.") from None
+            in_boxes = sum(min(box.area, upload.pixels) for box in boxes)
+            self._pixels += in_boxes
+            self._check_pixels(self._pixels)
+            self.images[index] = replace(upload, boxes=boxes, pixels=upload.pixels + in_boxes)
+
+    def check_boxes(self, boxes: int) -> None:
+        if boxes > self._limits.max_boxes:
+            message = f"A request may hold {self._limits.max_boxes:,} boxes. Split it."
+            raise Refusal("too_many_boxes", message)
+
     async def check_start(self, start: bytes) -> None:
         """Refuses a lone image by its first bytes, before the rest is sent."""
         with suppress(ImageError):  # Some formats cannot be opened from a part of the file.
@@ -67,7 +99,7 @@ class Uploads:
         if pixels > self._limits.max_pixels:
             raise Refusal(
                 "too_many_pixels",
-                f"A request's images may have {self._limits.max_pixels:,} pixels in all. "
+                f"A request's images and boxes may have {self._limits.max_pixels:,} pixels in all. "
                 "Shrink them, or split the request.",
             )
 

@@ -1,0 +1,73 @@
+"""What every reader of box files returns."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from dropnet.boxes import Box
+from dropnet.errors import DropnetError, ImageError
+
+
+class ListedBox(NamedTuple):
+    """A box as its file has it."""
+
+    corners: tuple[float, float, float, float]
+    in_shares: bool = False  # of the image's width and height, where it is not in pixels
+    image_size: tuple[int, int] | None = None  # the width and height that it was drawn on
+    category: str | None = None
+    box_id: str | None = None
+
+    def placed(self, width: int, height: int) -> Box:
+        if self.image_size not in (None, (width, height)):
+            raise ImageError(
+                "wrong_image_size",
+                "The box is for an image of {} x {} pixels".format(*self.image_size)
+                + f", but upright this one has {width} x {height}.",
+            )
+        x1, y1, x2, y2 = self.corners
+        across, down = (width, height) if self.in_shares else (1, 1)
+        return Box.nearest(x1 * across, y1 * down, x2 * across, y2 * down)
+
+
+@dataclass(frozen=True)
+class BoxList:
+    path: Path
+    keys: Literal["name", "stem", "frame"]  # how the file refers to an image
+    boxes: dict[str, list[ListedBox]]
+    category_names: dict[str, str] = field(default_factory=dict)
+
+
+def checked(x1: float, y1: float, x2: float, y2: float) -> tuple[float, float, float, float]:
+    """Raises `ValueError` now, and not once the job runs."""
+    Box.nearest(x1, y1, x2, y2)
+    return x1, y1, x2, y2
+
+
+def number(cell: str) -> float:
+    try:
+        return float(cell.replace("\N{MINUS SIGN}", "-"))
+    except ValueError:
+        raise ValueError(f"{cell!r} is not a number like 12 or 12.5") from None
+
+
+def whole_number(cell: str) -> int:
+    if not number(cell).is_integer():
+        raise ValueError(f"{cell!r} is not a whole number")
+    return int(number(cell))
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise DropnetError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+@contextmanager
+def reading(path: Path, place: str, form: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise DropnetError(f"{path}, {place}: {error}. {form}") from error

@@ -1,0 +1,27 @@
+"""Results as the `data` of supervision's `Detections`, which is never imported here."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dropnet.results import Result
+
+if TYPE_CHECKING:
+    from supervision import Detections
+
+
+def with_attributes(
+    detections: "Detections", results: Sequence[Result], attributes: Sequence[str]
+) -> "Detections":
+    """The keys are the columns of a CSV result file."""
+    data: dict[str, Any] = {
+        "tags": np.array([", ".join(result.tags or ()) for result in results], str),
+        "withheld": np.array([r.withheld.code if r.withheld else "" for r in results], str),
+        "error": np.array([r.error.code if r.error else "" for r in results], str),
+    }
+    for name in attributes:
+        data[f"tag.{name}"] = np.array([name in (result.tags or ()) for result in results], bool)
+        data[f"score.{name}"] = np.array([r.scores[name] if r.scores else np.nan for r in results])
+    return replace(detections, data={**detections.data, **data})

@@ -1,0 +1,1 @@
+"""Jobs whose files are whole pictures or videos, and not crops."""

@@ -1,0 +1,23 @@
+"""What a model's crops show: a face or a whole person."""
+
+from dropnet.errors import unknown_name
+from dropnet.spec import ModelSpec
+
+# What detectors and data sets call each subject.
+CLASS_NAMES = {"person": ("person", "pedestrian", "people", "human"), "face": ("face",)}
+_DATA_SETS = {
+    "person": ("market", "duke", "peta", "pa-100k", "upar"),
+    "face": ("celeba", "lfwa", "maad"),
+}
+
+
+def subject_of(spec: ModelSpec, named: str | None = None) -> str | None:
+    """The one that the user named, or else the one that the model's training data shows."""
+    if named is not None:
+        if named not in CLASS_NAMES:
+            raise unknown_name("subject", named, CLASS_NAMES)
+        return named
+    # A label table has no terms, and its file's name says nothing.
+    sets = [source.name.lower() for source in spec.provenance.data if source.terms]
+    known = [s for s, starts in _DATA_SETS.items() if any(n.startswith(starts) for n in sets)]
+    return known[0] if len(known) == 1 else None
