@@ -115,7 +115,7 @@ def table_of(tmp_path, **columns):
 def test_a_column_of_categories_becomes_a_group(tmp_path):
     crops = table_of(
         tmp_path,
-        **{"Upper Colour": ["Red", "light  grey", " RED", "Light-Gray", "None", "", "?"]},
+        **{"Upper Colour": ["Red", "light  grey", " RED.", "Light-Gray", "None", "", "#REF!"]},
         gender=["male", "Female", "", "male", "male", "male", "male"],
     ).train
     assert crops.vocabulary.groups == {
@@ -238,6 +238,9 @@ def workbook(tmp_path, fill):
     with xlsxwriter.Workbook(tmp_path / "labels.xlsx") as book:
         book.add_worksheet("Read me").write(0, 0, "Blank means not sure.")
         sheet = book.add_worksheet("Labels")
+        chart = book.add_chart({"type": "bar"})
+        chart.add_series({"values": "=Labels!$C$5:$C$6"})
+        book.add_chartsheet().set_chart(chart)
         sheet.write(1, 1, "My labels")
         sheet.write_row(3, 1, ["image", "person_id", "hat", "bag", "when"])
         sheet.write_row(4, 1, ["in\\a.jpg", 7, True, "no"])

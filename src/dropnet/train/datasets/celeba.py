@@ -34,7 +34,8 @@ def read(folder: Path) -> DataSet:
     if (unplaced := np.flatnonzero(~np.isin(parts, ["0", "1", "2"]))).size:
         name = crops.paths[unplaced[0]].name
         raise DropnetError(f"{partition_file} does not put {name} in part 0, 1 or 2.")
-    return DataSet(*(crops.take(np.flatnonzero(parts == part)) for part in "012"))
+    train, validation, test = (crops.take(np.flatnonzero(parts == part)) for part in "012")
+    return DataSet(train, validation, test)
 
 
 def _read_crops(folder: Path) -> LabelledCrops:

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -17,8 +18,9 @@ from dropnet.train.datasets.headings import LEARN, SKIP, Heading, Role
 from dropnet.train.datasets.names import plain_name
 from dropnet.train.datasets.sheet import is_image_name
 
-MOST_CATEGORIES = 30
+_MOST_CATEGORIES = 30
 _UNKNOWN = frozenset({"", "nan", "na", "n/a", "#n/a", "null", "?", "unknown", "unsure", "unclear"})
+_UNKNOWN |= {"#div/0!", "#name?", "#ref!", "#value!"}  # as in a workbook, where they read as blank
 # A spreadsheet writes TRUE and FALSE in its user's language.
 _YES = frozenset({"1", "+1", "yes", "y", "true", "ja", "oui", "sí", "wahr", "vrai", "verdadero"})
 _NO = frozenset({"0", "-1", "no", "n", "false", "none", "nein", "non", "falsch", "faux", "falso"})
@@ -101,7 +103,8 @@ def says_yes_or_no(cell: str) -> bool:
 
 
 def _value(cell: str) -> str:
-    value = _ZERO_DECIMALS.sub(r"\1", cell.lower().replace("\N{MINUS SIGN}", "-"))
+    text = unicodedata.normalize("NFKC", cell).lower().replace("\N{MINUS SIGN}", "-")
+    value = _ZERO_DECIMALS.sub(r"\1", re.sub(r"(?<=\w)\.$", "", text))
     return "" if value in _UNKNOWN else value
 
 
@@ -132,7 +135,7 @@ def _check_categories(column: Column) -> None:
         raise NotLearned("it holds numbers")
     distinct = len({_category(value) for value in counts})
     wordy = sum(len(value.split()) > 3 for value in counts) * 2 > len(counts)
-    if wordy or distinct > MOST_CATEGORIES or distinct > max(total / 2, 12):
+    if wordy or distinct > _MOST_CATEGORIES or distinct > max(total / 2, 12):
         raise NotLearned(f"it holds free text, with {distinct:,} different values")
     if mixed:
         raise column.error(others, stray)
@@ -161,10 +164,10 @@ def _categories(column: Column) -> Attributes:
     members = sorted(set(categories.values()) - {""})
     if not members:
         raise NotLearned("it names no category")
-    if len(members) > 10 * MOST_CATEGORIES:
+    if len(members) > 10 * _MOST_CATEGORIES:
         raise DropnetError(
             f"{column.table}, column {column.title!r} has {len(members):,} categories, and the "
-            f"limit is {10 * MOST_CATEGORIES}. Join some of them."
+            f"limit is {10 * _MOST_CATEGORIES}. Join some of them."
         )
     labels = np.zeros((len(column.values), len(members)), np.float32)
     for row, value in zip(labels, column.values, strict=True):

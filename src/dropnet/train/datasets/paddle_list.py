@@ -7,8 +7,8 @@ from dropnet.errors import DropnetError
 from dropnet.train.datasets.headings import LEARN
 from dropnet.train.datasets.sheet import Row, read_text
 
-NAMES_FILE = "label_list.txt"
-_LABELS = re.compile(r"-?[01](, ?-?[01])+")
+_NAMES_FILE = "label_list.txt"
+_LABELS = re.compile(r"-?[01], ?-?[01]|.*,.*,.*")
 
 
 def is_in(rows: list[Row]) -> bool:
@@ -23,7 +23,7 @@ def as_table(path: Path, rows: list[Row]) -> tuple[list[Row], tuple[str, ...]]:
         Row(row.number, [row.cells[0], *re.split(", ?", ",".join(row.cells[1:]))]) for row in rows
     ]
     count = len(body[0].cells) - 1
-    names_file = path.with_name(NAMES_FILE)
+    names_file = path.with_name(_NAMES_FILE)
     notes: tuple[str, ...] = ()
     if names_file.is_file():
         lines = filter(None, map(str.strip, read_text(names_file).splitlines()))

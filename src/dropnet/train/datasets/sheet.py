@@ -8,13 +8,19 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
+from python_calamine import (
+    CalamineError,
+    CalamineSheet,
+    CalamineWorkbook,
+    SheetTypeEnum,
+    SheetVisibleEnum,
+)
 
 from dropnet.errors import DropnetError
 from dropnet.images import SUFFIXES
 
 SOURCE_MARK = "# data"  # starts a row that credits a data set
-WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
+WORKBOOKS = (".xlsx", ".xlsm")
 _SEPARATORS = "\t;,| "
 _SAMPLE_ROWS = 200
 _IMAGE_ENDS = tuple(SUFFIXES)
@@ -90,9 +96,12 @@ def _workbook_rows(path: Path) -> list[Row]:
     try:
         with CalamineWorkbook.from_path(path) as book:
             sheets = {
-                about.name: list(_sheet_rows(book.get_sheet_by_name(about.name)))
+                about.name: list(
+                    _sheet_rows(book.get_sheet_by_name(about.name, load_merged_cells=True))
+                )
                 for about in book.sheets_metadata
                 if about.visible == SheetVisibleEnum.Visible
+                and about.typ == SheetTypeEnum.WorkSheet
             }
     except CalamineError as error:
         raise DropnetError(
