@@ -28,10 +28,16 @@ class Result(Struct, frozen=True, omit_defaults=True):
     error: Reason | None = None
     box: list[int] | None = None  # x1, y1, x2, y2 of a crop that was cut from the upright image
     box_id: str | None = None  # what the file of boxes calls it
+    confidence: float | None = None  # the detector's
 
     def to_dict(self) -> dict[str, Any]:
         """The record as JSON has it."""
         return cast(dict[str, Any], msgspec.to_builtins(self))
+
+    def summary(self) -> str:
+        """Its tags, or why it has none."""
+        reason = self.error or self.withheld
+        return f"{reason.code}: {reason.message}" if reason else ", ".join(self.tags or "-")
 
     def __getitem__(self, key: str) -> Any:
         return self.to_dict()[key]

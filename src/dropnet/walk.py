@@ -8,13 +8,14 @@ from dropnet.errors import DropnetError
 from dropnet.images import SUFFIXES
 
 _SUFFIXES = tuple(SUFFIXES)
+ANNOTATED_SUFFIX = ".annotated.jpg"
 
 
 class ImageWalk:
     """Yields each image's path once, however the paths overlap or folders link to each other.
 
     A file that was named is always tried. In folders, files without an image's suffix, macOS's
-    `._` files and hidden folders are counted in `skipped`.
+    `._` files, our own annotated pictures and hidden folders are counted in `skipped`.
     """
 
     def __init__(self, paths: Sequence[Path]) -> None:
@@ -73,4 +74,5 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 
 def _is_image_name(name: str) -> bool:
-    return name.lower().endswith(_SUFFIXES) and not name.startswith("._")
+    is_by_product = name.startswith("._") or name.endswith(ANNOTATED_SUFFIX)
+    return name.lower().endswith(_SUFFIXES) and not is_by_product

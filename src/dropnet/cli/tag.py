@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
+from dropnet.cli import scene_options
 from dropnet.cli.console import console, log, printable, progress_bar, table
 from dropnet.cli.options import Device, Model, Overrides, Precision, ThresholdSet
 from dropnet.errors import DropnetError
@@ -32,23 +33,23 @@ def tag(
     restart: Annotated[
         bool, Option("--restart", help="Replace the results that dropnet wrote to the output.")
     ] = False,
-    boxes: Annotated[
-        Path | None,
-        Option(help="Tag the boxes in a COCO, MOT or CSV file, or in a folder of YOLO labels."),
-    ] = None,
-    classes: Annotated[
-        list[str] | None,
-        Option("--class", help="The name or number of a class in --boxes. May be repeated."),
-    ] = None,
+    boxes: scene_options.Boxes = None,
+    classes: scene_options.Classes = None,
+    detect: scene_options.Detect = False,
+    subject: scene_options.Subject = None,
+    detector: scene_options.Detector = None,
+    min_confidence: scene_options.MinConfidence = None,
+    margin: scene_options.Margin = None,
+    annotate: scene_options.Annotate = None,
 ) -> None:
-    """Tag people or faces: in crops, or in the boxes of larger images."""
-    from dropnet.jobs import WholeImages
+    """Tag people or faces: in crops, in given boxes, or wherever a detector finds them."""
     from dropnet.tagger import Tagger
     from dropnet.thresholds import parse_overrides
     from dropnet.walk import ImageWalk
 
-    if classes and not boxes:
-        raise DropnetError("--class needs --boxes.")
+    scenes = scene_options.SceneOptions(
+        boxes, classes, detect, subject, detector, min_confidence, margin, annotate
+    )
     images = ImageWalk(paths)
     tagger = Tagger(
         model,
@@ -60,30 +61,13 @@ def tag(
     )
     if next(iter(images), None) is None:
         raise DropnetError(f"There are no images there (other files: {images.skipped:,}).")
-    job: Job = WholeImages(tagger, images)
-    if boxes:
-        job = _given_boxes(tagger, images, boxes, classes or [])
+    job = scenes.job(tagger, images)
     log(f"{tagger.model.name}: {tagger.precision} on {tagger.device}, {thresholds} thresholds")
     started = time.monotonic()
     tally = _into_file(tagger, images, job, output, restart) if output else _to_stdout(job)
     log(_summary(tally, images.skipped, time.monotonic() - started))
     if tally.failed:
         raise Exit(1)
-
-
-def _given_boxes(tagger: "Tagger", images: "ImageWalk", boxes: Path, classes: list[str]) -> "Job":
-    from dropnet.scenes.given import GivenBoxes
-    from dropnet.subjects import subject_of
-
-    job = GivenBoxes(tagger, images, boxes, classes, subject_of(tagger.model.spec))
-    if job.without_boxes:
-        log(f"Images without a box, which get no record: {job.without_boxes:,}.")
-    if job.unmatched:
-        log(
-            f"Images that have boxes but are not under the paths: {len(job.unmatched):,}, "
-            f"such as {job.unmatched[0]}."
-        )
-    return job
 
 
 def _into_file(
@@ -125,9 +109,8 @@ def _print_table(results: list["Result"], with_header: bool) -> None:
     shown.show_header, shown.show_edge, shown.expand = with_header, False, True
     shown.columns[0].ratio, shown.columns[1].ratio = 2, 3
     for result in results:
-        reason = result.error or result.withheld
-        text = f"{reason.code}: {reason.message}" if reason else ", ".join(result.tags or "-")
-        shown.add_row(printable(_name(result)), printable(text), style="red" if reason else None)
+        style = "red" if result.error or result.withheld else None
+        shown.add_row(printable(_name(result)), printable(result.summary()), style=style)
     console().print(shown)
 
 

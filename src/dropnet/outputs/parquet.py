@@ -55,7 +55,7 @@ class ParquetFile(ResultFile):
 
     def _schema(self) -> Any:
         reason = pa.struct({"code": pa.string(), "message": pa.string()})
-        place = {"box": pa.list_(pa.int32()), "box_id": pa.string()}
+        place = {"box": pa.list_(pa.int32()), "box_id": pa.string(), "confidence": pa.float64()}
         return pa.schema(
             {
                 "source": pa.string(),

@@ -12,7 +12,7 @@ from dropnet.outputs.result_file import ResultFile, extended, read_checksum
 from dropnet.results import Result
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", " ")
-_PLACE_COLUMNS = ("x1", "y1", "x2", "y2", "box_id")
+_PLACE_COLUMNS = ("x1", "y1", "x2", "y2", "box_id", "confidence")
 
 
 class JsonLinesFile(ResultFile):
@@ -83,7 +83,7 @@ class CsvFile(JsonLinesFile):
 
 
 def _place(result: Result) -> list[object]:
-    return [*(result.box or ("",) * 4), _as_text(result.box_id or "")]
+    return [*(result.box or ("",) * 4), _as_text(result.box_id or ""), result.confidence]
 
 
 def _as_text(cell: str, guard: str = "'") -> str:

@@ -16,6 +16,7 @@ from dropnet.files import path_text, sha256
 from dropnet.images import decode
 from dropnet.jobs import Portion
 from dropnet.results import Reason, Result
+from dropnet.scenes.annotation import Annotator
 from dropnet.tagger import Tagger
 from dropnet.walk import ImageWalk
 
@@ -30,15 +31,19 @@ class GivenBoxes:
         box_file: Path,
         classes: Sequence[str] = (),
         subject: str | None = None,
+        annotator: Annotator | None = None,
     ) -> None:
-        self._tagger = tagger
+        self._tagger, self._annotator = tagger, annotator
         listing, paths = read_boxes(box_file, classes, subject), list(images)
         matches = match(listing, paths, images.paths)
         self._boxes = matches.boxes
         self.files = [path for path in paths if path in self._boxes]
         self.without_boxes = len(paths) - len(self.files)
         self.unmatched = [entry_text(listing, key) for key in matches.unmatched]
-        self.settings = {"boxes": sha256(repr(listing.boxes).encode())}
+        self.settings = {
+            "boxes": sha256(repr(listing.boxes).encode()),
+            "annotate": annotator and path_text(annotator.folder.resolve()),
+        }
 
     def portions(self, paths: Iterable[str]) -> Iterator[Portion]:
         return map_in_order(self._tag_image, paths, self._tagger.threads)
@@ -49,7 +54,10 @@ class GivenBoxes:
             pixels = decode(path)
         except ImageError as error:
             return Portion(path, [_failed(path_text(path), box, error) for box in listed])
-        return Portion(path, self._tag(path_text(path), pixels, listed))
+        results = self._tag(path_text(path), pixels, listed)
+        if self._annotator:
+            self._annotator.write(path, pixels, results)
+        return Portion(path, results)
 
     def _tag(self, source: str, pixels: Pixels, listed: list[ListedBox]) -> list[Result]:
         try:
