@@ -309,9 +309,10 @@ def test_peta_is_split_by_person_and_a_second_colour_breaks_no_group(tmp_path):
     ]
 
 
-def test_upar_finds_its_images_and_keeps_its_ages_apart_from_ours(tmp_path):
+@pytest.mark.parametrize("spell", [str, str.upper])
+def test_upar_finds_its_images_and_keeps_its_ages_apart_from_ours(tmp_path, spell):
     header = "# image,Age-Adult,Gender-Female,UpperBody-Color-Grey,LowerBody-Type-Trousers&Shorts,"
-    header += "Accessory-Bag\n"
+    header = spell(header + "Accessory-Bag\n")
     touch(tmp_path / "annotations/phase1")
     (tmp_path / "annotations/phase1/train.csv").write_text(
         f"{header}Market1501/bounding_box_train/0002_c1s1_1.jpg,1,0,1,0,0\nPETA/images/1.png,0,0,0,0,0"

@@ -89,8 +89,8 @@ def attributes_of(column: Column) -> Attributes:
     if not column.counts and not heading.forced:
         raise NotLearned("it is empty")
     if column.is_yes_or_no:
-        labels = [[value in _YES if value else np.nan] for value in column.values]
-        return Attributes([heading.name], heading.group, np.array(labels, np.float32))
+        labels = [value in _YES if value else np.nan for value in column.values]
+        return Attributes([heading.name], heading.group, np.array(labels, np.float32)[:, None])
     if heading.group:
         raise column.error(column.counts.keys() - _YES - _NO, "is neither yes nor no.")
     if not heading.forced:

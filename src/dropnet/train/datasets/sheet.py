@@ -54,10 +54,11 @@ def read_rows(path: Path) -> list[Row]:
 
 def _rows(numbered: Iterable[tuple[int, Iterable[str]]]) -> Iterator[Row]:
     for number, raw in numbered:
-        cells = [cell.strip() for cell in raw]
+        cells = list(map(str.strip, raw))
+        if "'" in "".join(cells):
+            cells = [c[1:] if c[:1] == "'" and _FORMULA_START.match(c) else c for c in cells]
         if any(cells):
-            guarded = (cell[:1] == "'" and _FORMULA_START.match(cell) for cell in cells)
-            yield Row(number, [c[1:] if g else c for c, g in zip(cells, guarded, strict=True)])
+            yield Row(number, cells)
 
 
 def _image_rows(rows: Iterable[Row]) -> int:

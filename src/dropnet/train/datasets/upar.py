@@ -12,6 +12,7 @@ from dropnet.train.datasets.columns import Column
 from dropnet.train.datasets.grid import Grid
 from dropnet.train.datasets.labelled import DataSet, LabelledCrops
 from dropnet.train.datasets.market1501 import MARKET
+from dropnet.train.datasets.names import plain_name
 from dropnet.train.datasets.public_files import share_note
 from dropnet.train.datasets.translation import Translation
 
@@ -32,8 +33,18 @@ _DEEPEST = 4  # The tables lie up to so many folders below the one that holds th
 
 
 def is_in(grid: Grid) -> bool:
-    titles = [column.title for column in grid.columns]
-    return grid.image_title == "# image" and bool(titles) and all(map(_TITLE.match, titles))
+    # NumPy starts anyone's header with a #, so the titles or the folders must be UPAR's too.
+    known = _own_columns(grid)
+    exact = all(title == column.title for title, column in known.items())
+    folders = any(name.startswith(tuple(_BY_FOLDER)) for name in grid.images.values())
+    return plain_name(grid.image_title) == "#_image" and bool(known) and (exact or folders)
+
+
+def _own_columns(grid: Grid) -> dict[str, Column]:
+    """By their titles as UPAR spells them."""
+    titles = (plain_name(column.title).title().replace("_", "-") for column in grid.columns)
+    spelled = (title.replace("body-", "Body-") for title in titles)
+    return {t: column for t, column in zip(spelled, grid.columns, strict=True) if _TITLE.match(t)}
 
 
 def read(path: Path, grid: Grid) -> DataSet:
@@ -43,8 +54,10 @@ def read(path: Path, grid: Grid) -> DataSet:
     root = next((up for up in above if any((up / name).exists() for name in folders)), path.parent)
     rows = [row for row, name in enumerate(names) if (root / name).is_file()]
     notes = share_note(path, len(rows), len(names), root / names[0])
-    own = np.stack([_labels(column) for column in grid.columns], axis=1)[rows]
-    ours = Translation([column.title for column in grid.columns], own)
+    columns = _own_columns(grid)
+    if others := [column.title for column in grid.columns if column not in columns.values()]:
+        notes += (f"These columns are not UPAR's, and are not learned: {', '.join(others)}",)
+    ours = Translation(list(columns), np.stack([*map(_labels, columns.values())], axis=1)[rows])
     ours.rename(_OURS)
     ours.colours("upper", "UpperBody-Color-", "Other")
     ours.colours("lower", "LowerBody-Color-", "Other")
