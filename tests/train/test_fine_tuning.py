@@ -11,7 +11,7 @@ from dropnet.calibration import Calibration
 from dropnet.export.engine.views import crop_views
 from dropnet.export.equalise import equalised
 from dropnet.export.graph import Scorer, to_onnx
-from dropnet.export.inspection import Wiring
+from dropnet.export.inspection import Wiring, tensor_values
 from dropnet.export.recalibration.tail import recalibrated
 from dropnet.files import sha256
 from dropnet.model_folder import ModelFolder
@@ -93,6 +93,7 @@ def test_dead_channels_do_not_upset_training(people, tmp_path):
     wiring.set(f"{layer}_bias", wiring.get(f"{layer}_bias") - 1e3 * (np.arange(192) == 9))
     model = with_graph(PEDESTRIAN, graph.SerializeToString(), tmp_path)
     network = loaded(model, people).train()
+    assert network.backbone.blocks[2][1].pw_exp.bn.bias[9] > -100
     optimiser = torch.optim.AdamW(network.parameters(), 1e-4)
     labels, losses = torch.from_numpy(own_scores(model, people)).round(), []
     for _ in range(3):
@@ -147,3 +148,14 @@ def test_terms_that_an_owner_wrote_into_the_spec_carry_over():
     model = ModelFolder("shop", PEDESTRIAN.path, replace(PEDESTRIAN.spec, terms="In-house only."))
     terms = fine_tuning.inherited(PEDESTRIAN.spec.provenance, model).terms()
     assert terms == "Non-commercial research only (Market-1501). In-house only (the model shop)."
+
+
+def test_residual_blocks_are_about_as_loud_as_in_the_graph(people):
+    graph = onnx.load_from_string(PEDESTRIAN.graph("fp32"))
+    sums = [node.output[0] for node in graph.graph.node if node.op_type == "Add"]
+    [in_graph] = tensor_values(graph, sums, people, batch_size=len(people))
+    network, peaks = loaded(PEDESTRIAN, people), []
+    for block in (block for stage in network.backbone.blocks[2:4] for block in stage[1:]):
+        block.register_forward_hook(lambda _, __, out: peaks.append(out.abs().max().item()))
+    scores(network, people)
+    assert max(peaks) < 2 * max(np.abs(values).max() for values in in_graph.values())

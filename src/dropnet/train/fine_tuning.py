@@ -13,12 +13,13 @@ from dropnet.arrays import Crops, Floats
 from dropnet.errors import DropnetError
 from dropnet.model_folder import ModelFolder
 from dropnet.spec import Provenance
-from dropnet.train.graph_layers import Layer, calibrated_logits, read_layers
+from dropnet.train.graph_layers import Layer, calibrated_logits, read_layers, undo_input_factors
 from dropnet.train.network import DropNet, as_pixels
 
 # Ahead of a batch normalisation, the size of the weights changes no result, but sets how fast they
 # learn. This root mean square is about that of the default backbone's ImageNet weights.
 _WEIGHT_SIZE = 0.035
+_LOUDEST = 50  # of a channel's gain and bias together. Most are below 20.
 _CHECKED_CROPS = 64
 _MAX_LOGIT_DIFFERENCE = 0.01
 _BATCH_SIZE = 32
@@ -55,6 +56,9 @@ def load_model(
             module = network.get_submodule(name)
             _load_layer(module, norms.get(module), layer)
         _fit_statistics(network, norms, crops)
+        for name, readers in layers.readers.items():
+            if norm := norms.get(network.get_submodule(name)):
+                _quieten(norm, [network.get_parameter(f"{reader}.weight") for reader in readers])
 
         weight, bias = _tensor(layers.classifier.weight), _tensor(layers.classifier.bias)
         rows = [row for row, name in enumerate(attributes) if name in model.spec.attributes]
@@ -136,6 +140,15 @@ def _fit_statistics(network: DropNet, norms: dict[nn.Module, nn.BatchNorm2d], cr
         norm.bias.add_(gains * norm.running_mean)
 
 
+def _quieten(norm: nn.BatchNorm2d, readers: list[nn.Parameter]) -> None:
+    """Export amplifies the channels that seldom fire. On waking, they would drown the others."""
+    factors = (_LOUDEST / (norm.weight.abs() + norm.bias.abs())).clamp(max=1)
+    norm.weight.mul_(factors)
+    norm.bias.mul_(factors)
+    for weight in readers:
+        undo_input_factors(weight.detach().numpy(), factors.numpy())
+
+
 def _run(
     network: DropNet,
     crops: Crops,
@@ -148,7 +161,7 @@ def _run(
             hooks.enter_context(
                 module.register_forward_hook(lambda part, read, out: note(part, read[0], out))
             )
-        batches = torch.from_numpy(np.array(crops)).split(_BATCH_SIZE)
+        batches = torch.split(torch.from_numpy(np.array(crops)), _BATCH_SIZE)
         return torch.cat([network(as_pixels(batch)) for batch in batches])
 
 
