@@ -142,6 +142,15 @@ def test_a_graph_with_other_scores_fails_its_gate(tiny_model, table, tmp_path, m
         assert set(contents(tmp_path)) == {"model.onnx", "spec.json", "README.md"}
 
 
+def test_a_table_as_people_keep_it_gives_the_same_model(tiny_model, calibrated, tmp_path):
+    table = write_table(tmp_path / "data", green_bottom=1)
+    text = table.read_text().replace("red_top", "Red_Top") + "gone.png,99,1,1\n"
+    table.write_text(text.replace(",", ";"))
+    done = calibrate(tiny_model, table, tmp_path / "out")
+    assert done.exit_code == 1 and "gone.png" in done.output
+    assert contents(tmp_path / "out")["model.onnx"] == contents(calibrated)["model.onnx"]
+
+
 def test_what_cannot_be_fitted_is_refused(tiny_model, table, tmp_path):
     out = tmp_path / "out"
     for arguments, message in [

@@ -52,7 +52,7 @@ def calibrate(
     if outcome.missed:
         log("Those have their threshold for the best F1. Lower their targets, or label more crops.")
     log(f"Next: dropnet tag IMAGES -m {out}")
-    if outcome.missed:
+    if outcome.missed or outcome.missing_images:
         raise Exit(1)
 
 

@@ -23,6 +23,7 @@ from dropnet.train import cache
 from dropnet.train.datasets import LabelledCrops, read_data_set
 from dropnet.train.datasets.labelled import merge
 from dropnet.train.datasets.split import _units
+from dropnet.train.datasets.summary import left_out
 
 _LEAST_PEOPLE = 20
 
@@ -33,6 +34,7 @@ class Outcome:
     before: dict[str, Confusion]  # by threshold set
     after: dict[str, Confusion]  # cross-validated
     missed: dict[str, str]  # why an attribute's target is not reached
+    missing_images: int
 
 
 def calibrate_model(
@@ -46,8 +48,12 @@ def calibrate_model(
     """Writes the whole folder, or nothing. The target named "" is for all refitted attributes."""
     check_unused(out)
     old = model.spec
+    sets = [read_data_set(path) for path in data]
+    for each in sets:
+        if lines := left_out(each):
+            log("\n".join([f"{each.name}:", *lines]))
     # A data set's test part never fits anything.
-    labelled = merge([part.validation or part.train for part in map(read_data_set, data)])
+    labelled = merge([each.validation or each.train for each in sets]).spelled_as(old.attributes)
     labels = labelled.labels_for(old.attributes)
     names = fitting.two_sided(old, labels)
     _check_data(model, labelled, names, targets, log)
@@ -88,7 +94,7 @@ def calibrate_model(
     card = model_card(out.resolve().name, about_in(model.path), spec, after, len(labelled))
     files = {spec.files[key].name: graph for key, graph in graphs.items()}
     write_new_folder(out, {**files, CARD_FILE: card.encode(), SPEC_FILE: document_bytes(spec)})
-    return Outcome(spec, before, after, fit.missed)
+    return Outcome(spec, before, after, fit.missed, sum(len(each.missing) for each in sets))
 
 
 def _check_data(
@@ -114,7 +120,6 @@ def _check_data(
             f"The data shows {people} people, and a fit needs at least {_LEAST_PEOPLE}. Label "
             "more: a few hundred crops of different people suit it."
         )
-    cache.check_images_exist(labelled.paths)
     log(f"Refitting {len(refitted)} of {len(own)} attributes on {len(labelled):,} crops.")
     kept = [name for name in own if name not in refitted]
     for what, names in (

@@ -33,7 +33,7 @@ def recalibrated(graph: bytes, calibration: Calibration) -> bytes:
 
 
 def _sigmoid(model: onnx.ModelProto) -> onnx.NodeProto:
-    last = Wiring(model).producer[model.graph.output[0].name]
+    last: onnx.NodeProto = Wiring(model).producer[model.graph.output[0].name]
     if last.op_type != "Sigmoid":
         raise DropnetError("The model's graph does not end as dropnet writes it. Export it again.")
     return last
