@@ -16,7 +16,7 @@ from dropnet.walk import ImageWalk
 
 _COMMIT_SECONDS = 0.5
 _COMMIT_ROWS = 2048
-_READ_ERRORS = ("unreadable_image", "file_not_found", "image_too_large")
+_READ_ERRORS = ("unreadable_image", "file_not_found", "image_too_large", "unreadable_video")
 
 
 @dataclass(frozen=True)

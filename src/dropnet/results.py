@@ -17,8 +17,17 @@ class Reason(Struct, frozen=True):
         return cls(error.code, error.message)
 
 
+class Track(Struct, frozen=True):
+    """One person's way through a video."""
+
+    id: int  # from 1 in each video
+    start: float  # seconds
+    end: float
+    frames: int  # in which the person was found
+
+
 class Result(Struct, frozen=True, omit_defaults=True):
-    """One crop's result. With an `error`, it has no tags, vector or scores."""
+    """One crop's or track's result. With an `error`, it has no tags, vector or scores."""
 
     source: str
     tags: list[str] | None = None
@@ -29,6 +38,9 @@ class Result(Struct, frozen=True, omit_defaults=True):
     box: list[int] | None = None  # x1, y1, x2, y2 of a crop that was cut from the upright image
     box_id: str | None = None  # what the file of boxes calls it
     confidence: float | None = None  # the detector's
+    frame: int | None = None  # in a video: the frame that `box` is in, from 1
+    time: float | None = None  # that frame's, in seconds
+    track: Track | None = None  # With it, `scores` are pooled, and `box` is the best crop.
 
     def to_dict(self) -> dict[str, Any]:
         """The record as JSON has it."""

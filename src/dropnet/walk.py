@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from dropnet.errors import DropnetError
-from dropnet.images import SUFFIXES
+from dropnet.images import SUFFIXES, VIDEO_SUFFIXES
 
-_SUFFIXES = tuple(SUFFIXES)
 ANNOTATED_SUFFIX = ".annotated.jpg"
 
 
@@ -18,11 +17,12 @@ class ImageWalk:
     `._` files, our own annotated pictures and hidden folders are counted in `skipped`.
     """
 
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[Path], *, videos: bool = False) -> None:
         if missing := [path for path in paths if not os.path.lexists(path)]:
             raise DropnetError(f"There is no file or folder {missing[0]}.")
         self.paths = paths
         self.skipped = 0
+        self._suffixes = (*SUFFIXES, *(VIDEO_SUFFIXES if videos else ()))
         self._walked: set[Path] = set()
         self._named: set[tuple[Path, str]] = set()
 
@@ -33,7 +33,7 @@ class ImageWalk:
                 yield from self._walk(path)
                 continue
             folder = path.parent.resolve()
-            found_before = folder in self._walked and _is_image_name(path.name)
+            found_before = folder in self._walked and self._is_wanted(path.name)
             if not found_before and (folder, path.name) not in self._named:
                 self._named.add((folder, path.name))
                 yield str(path)
@@ -49,7 +49,7 @@ class ImageWalk:
                 for entry in entries:
                     if _is_folder(entry):
                         folders.append((entry.is_symlink(), entry.name))
-                    elif _is_image_name(entry.name):
+                    elif self._is_wanted(entry.name):
                         images.append(entry.name)
                     else:
                         self.skipped += 1
@@ -65,14 +65,13 @@ class ImageWalk:
             else:
                 yield from self._walk(folder / name)
 
+    def _is_wanted(self, name: str) -> bool:
+        is_by_product = name.startswith("._") or name.endswith(ANNOTATED_SUFFIX)
+        return name.lower().endswith(self._suffixes) and not is_by_product
+
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
     try:
         return entry.is_dir()
     except OSError:  # A link to itself, or into a closed folder.
         return False
-
-
-def _is_image_name(name: str) -> bool:
-    is_by_product = name.startswith("._") or name.endswith(ANNOTATED_SUFFIX)
-    return name.lower().endswith(_SUFFIXES) and not is_by_product

@@ -71,7 +71,7 @@ def test_the_command_tags_annotates_and_accounts_for_every_file(yolox, photo, ta
     command = ["tag", "in", "-m", "pedestrian", "--detect", "--detector", yolox.parent]
     command += ["--margin", "0.1", "--annotate", "in/shown", "-o", "out.csv"]
     assert dropnet(*command).returncode == 1
-    assert "0 images" in dropnet(*command).stderr  # Its own pictures are not new input.
+    assert "0 files" in dropnet(*command).stderr  # Its own pictures are not new input.
     broken, dark, *people = csv.DictReader(Path("out.csv").read_text().splitlines())
     assert (broken["error"], dark["withheld"]) == ("unreadable_image", "nothing_detected")
     boxes = [[48, 128, 144, 320], [368, 64, 464, 256]]

@@ -22,6 +22,8 @@ class Matches:
 
 def match(listing: BoxList, images: Sequence[str], given: Sequence[Path]) -> Matches:
     """`images` were found under the paths `given`."""
+    if not images:
+        raise DropnetError(f"The boxes in {listing.path} are for images. A video needs MOT's.")
     find = (
         _by_frame(listing, images) if listing.keys == "frame" else _by_name(listing, images, given)
     )

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from dropnet.tagger import Tagger
     from dropnet.walk import ImageWalk
 
-_option = partial(Option, rich_help_panel="Whole pictures")
+_option = partial(Option, rich_help_panel="Whole pictures and video")
 
 Boxes = Annotated[
     Path | None,
@@ -38,6 +38,9 @@ MinConfidence = Annotated[
 Margin = Annotated[
     float | None, _option(help="Added to each side of a detected box, as a share of it.")
 ]
+Fps = Annotated[
+    float | None, _option(help="The most frames to look at in a second of video. Default: 10.")
+]
 Annotate = Annotated[
     Path | None, _option(metavar="FOLDER", help="Write pictures that show the boxes and tags.")
 ]
@@ -52,6 +55,7 @@ class SceneOptions:
     detector: str | None
     min_confidence: float | None
     margin: float | None
+    fps: float | None
     annotate: Path | None
 
     def __post_init__(self) -> None:
@@ -59,7 +63,7 @@ class SceneOptions:
             raise DropnetError("Give --boxes or --detect, not both.")
         if self.classes and not self.boxes:
             raise DropnetError("--class needs --boxes.")
-        for name in ("detector", "min_confidence", "margin"):
+        for name in ("detector", "min_confidence", "margin", "fps"):
             if getattr(self, name) is not None and not self.detect:
                 raise DropnetError(f"--{name.replace('_', '-')} needs --detect.")
         for name in ("subject", "annotate"):
@@ -106,4 +110,4 @@ class SceneOptions:
             subject, self.detector, min_confidence=self.min_confidence, margin=self.margin
         )
         annotator = Annotator(self.annotate, files.paths) if self.annotate else None
-        return DetectedBoxes(tagger, files, detection, annotator)
+        return DetectedBoxes(tagger, files, detection, annotator, self.fps)

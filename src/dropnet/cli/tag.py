@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def tag(
-    paths: Annotated[list[Path], Argument(help="Images, and folders to search.")],
+    paths: Annotated[list[Path], Argument(help="Images, videos, and folders to search.")],
     model: Model,
     output: Annotated[
         Path | None,
@@ -40,17 +40,21 @@ def tag(
     detector: scene_options.Detector = None,
     min_confidence: scene_options.MinConfidence = None,
     margin: scene_options.Margin = None,
+    fps: scene_options.Fps = None,
     annotate: scene_options.Annotate = None,
 ) -> None:
     """Tag people or faces: in crops, in given boxes, or wherever a detector finds them."""
+    from dropnet.images import is_video
     from dropnet.tagger import Tagger
     from dropnet.thresholds import parse_overrides
     from dropnet.walk import ImageWalk
 
     scenes = scene_options.SceneOptions(
-        boxes, classes, detect, subject, detector, min_confidence, margin, annotate
+        boxes, classes, detect, subject, detector, min_confidence, margin, fps, annotate
     )
-    images = ImageWalk(paths)
+    images = ImageWalk(paths, videos=bool(boxes or detect))
+    if not (boxes or detect) and any(is_video(path.name) for path in paths):
+        log("A video needs --detect or --boxes.")
     tagger = Tagger(
         model,
         thresholds=thresholds,
@@ -65,7 +69,11 @@ def tag(
     log(f"{tagger.model.name}: {tagger.precision} on {tagger.device}, {thresholds} thresholds")
     started = time.monotonic()
     tally = _into_file(tagger, images, job, output, restart) if output else _to_stdout(job)
-    log(_summary(tally, images.skipped, time.monotonic() - started))
+    log(
+        _summary(
+            tally, "file" if job.has_boxes else "image", images.skipped, time.monotonic() - started
+        )
+    )
     if tally.failed:
         raise Exit(1)
 
@@ -115,13 +123,16 @@ def _print_table(results: list["Result"], with_header: bool) -> None:
 
 
 def _name(result: "Result") -> str:
-    return f"{result.source} {result.box}" if result.box else result.source
+    if track := result.track:
+        return f"{result.source} track {track.id}, {track.start:.1f} to {track.end:.1f} s"
+    frame = f" frame {result.frame}" if result.frame else ""
+    return f"{result.source}{frame} {result.box}" if result.box else result.source
 
 
-def _summary(tally: "Tally", skipped: int, seconds: float) -> str:
+def _summary(tally: "Tally", noun: str, skipped: int, seconds: float) -> str:
     new = tally.rows - tally.earlier
-    rate = f" ({new / seconds:,.0f} a second)" if seconds >= 1 else ""
-    parts = [f"{new:,} image{'s' * (new != 1)} in {seconds:.1f} s{rate}"]
+    rate = f" ({new / seconds:,.0f} a second)" if 1 <= seconds <= new else ""
+    parts = [f"{new:,} {noun}{'s' * (new != 1)} in {seconds:.1f} s{rate}"]
     others = f"other file{'s' * (skipped != 1)} skipped"
     counts = {"done before": tally.earlier, "failed": tally.failed, others: skipped}
     parts += [f"{count:,} {what}" for what, count in counts.items() if count]

@@ -13,6 +13,7 @@ from dropnet.detectors.yolox import Yolox
 from dropnet.detectors.yunet import YuNet
 from dropnet.errors import DropnetError
 from dropnet.files import sha256
+from dropnet.results import Reason, Result
 from dropnet.spec import InputSize
 
 
@@ -71,6 +72,10 @@ class Detection:
     sha256: str
     min_confidence: float
     framing: Framing
+
+    def nothing_in(self, source: str) -> Result:
+        message = f"The detector found no {self.subject} here."
+        return Result(source, tags=[], withheld=Reason("nothing_detected", message))
 
 
 def open_detection(

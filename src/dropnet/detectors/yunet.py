@@ -1,6 +1,8 @@
 """Finds faces with YuNet (Wu, Peng and Yu 2023), through OpenCV."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import cv2
 import numpy as np
@@ -15,7 +17,7 @@ _SHORTEST_SIDE = 160
 _STEP = 3
 _CLEAR_FACE = 48
 _MOST_OVERLAP = 0.3
-_LOADING = threading.Lock()
+_LOG_LEVEL = threading.Lock()
 
 
 class YuNet:
@@ -53,12 +55,21 @@ class YuNet:
         return np.column_stack([rows[:, :2], rows[:, :2] + rows[:, 2:4], rows[:, -1]])
 
     def _load(self) -> cv2.FaceDetectorYN:
-        with _LOADING:
-            # OpenCV 5 warns about a target that its own class has asked for.
-            level = cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_ERROR)
-            try:
-                return cv2.FaceDetectorYN.create(
-                    "onnx", self._graph, np.empty(0, np.uint8), (320, 320), 1, _MOST_OVERLAP
-                )
-            finally:
-                cv2.utils.logging.setLogLevel(level)
+        with _without_warnings():
+            return cv2.FaceDetectorYN.create(
+                "onnx", self._graph, np.empty(0, np.uint8), (320, 320), 1, _MOST_OVERLAP
+            )
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    """OpenCV 5 warns about a target that its own class has asked for."""
+    if cv2.getVersionMajor() < 5:
+        yield
+        return
+    with _LOG_LEVEL:
+        level = cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_ERROR)
+        try:
+            yield
+        finally:
+            cv2.utils.logging.setLogLevel(level)

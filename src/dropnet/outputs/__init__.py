@@ -8,7 +8,7 @@ from typing import Any
 
 from dropnet.errors import DropnetError, ImageError
 from dropnet.files import path_text
-from dropnet.images import decode
+from dropnet.images import decode, is_video
 from dropnet.outputs.ledger import Ledger, ledger_path, open_ledger
 from dropnet.outputs.result_file import ResultFile, read_checksum
 from dropnet.outputs.text import CsvFile, JsonLinesFile
@@ -96,6 +96,8 @@ def _is_superseded(path: Path, ledger: Ledger) -> bool:
 
 
 def _works_now(path: str) -> bool:
+    if is_video(path):
+        return os.access(path, os.R_OK)  # Trying it again costs no more than finding out.
     if Path(path).is_dir():
         return os.access(path, os.R_OK | os.X_OK)
     try:

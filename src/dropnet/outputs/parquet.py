@@ -55,7 +55,17 @@ class ParquetFile(ResultFile):
 
     def _schema(self) -> Any:
         reason = pa.struct({"code": pa.string(), "message": pa.string()})
-        place = {"box": pa.list_(pa.int32()), "box_id": pa.string(), "confidence": pa.float64()}
+        seconds = pa.float64()
+        place = {
+            "box": pa.list_(pa.int32()),
+            "box_id": pa.string(),
+            "confidence": pa.float64(),
+            "frame": pa.int64(),
+            "time": seconds,
+            "track": pa.struct(
+                {"id": pa.int64(), "start": seconds, "end": seconds, "frames": pa.int64()}
+            ),
+        }
         return pa.schema(
             {
                 "source": pa.string(),

@@ -6,13 +6,18 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, tee
 
+from msgspec.structs import astuple
+
 from dropnet.errors import DropnetError
 from dropnet.files import flush_to_disk
 from dropnet.outputs.result_file import ResultFile, extended, read_checksum
 from dropnet.results import Result
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", " ")
-_PLACE_COLUMNS = ("x1", "y1", "x2", "y2", "box_id", "confidence")
+_PLACE_COLUMNS = (
+    *("x1", "y1", "x2", "y2", "box_id", "confidence", "frame", "time"),
+    *("track.id", "track.start", "track.end", "track.frames"),
+)
 
 
 class JsonLinesFile(ResultFile):
@@ -83,7 +88,12 @@ class CsvFile(JsonLinesFile):
 
 
 def _place(result: Result) -> list[object]:
-    return [*(result.box or ("",) * 4), _as_text(result.box_id or ""), result.confidence]
+    return [
+        *(result.box or ("",) * 4),
+        _as_text(result.box_id or ""),
+        *(result.confidence, result.frame, result.time),
+        *(astuple(result.track) if result.track else ("",) * 4),
+    ]
 
 
 def _as_text(cell: str, guard: str = "'") -> str:

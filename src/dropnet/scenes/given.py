@@ -1,6 +1,7 @@
 """Tags the boxes that a file lists."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, takewhile
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -9,11 +10,12 @@ from dropnet.arrays import Pixels
 from dropnet.batching import map_in_order
 from dropnet.box_files import read_boxes
 from dropnet.box_files.listed import ListedBox
-from dropnet.box_files.matching import entry_text, match
+from dropnet.box_files.matching import Matches, entry_text, match
 from dropnet.boxes import Box
-from dropnet.errors import ImageError
+from dropnet.errors import DropnetError, ImageError
+from dropnet.extras import needs_extra
 from dropnet.files import path_text, sha256
-from dropnet.images import decode
+from dropnet.images import decode, is_video
 from dropnet.jobs import Portion
 from dropnet.results import Reason, Result
 from dropnet.scenes.annotation import Annotator
@@ -35,7 +37,14 @@ class GivenBoxes:
     ) -> None:
         self._tagger, self._annotator = tagger, annotator
         listing, paths = read_boxes(box_file, classes, subject), list(images)
-        matches = match(listing, paths, images.paths)
+        self._frames: dict[int, list[ListedBox]] = {}  # of the one video that MOT's boxes are in
+        if listing.keys == "frame" and all(map(is_video, paths)):
+            if len(paths) > 1:
+                raise DropnetError(f"{box_file} is for one video, and the paths hold {len(paths)}.")
+            self._frames = {int(frame): boxes for frame, boxes in listing.boxes.items()}
+            matches = Matches({paths[0]: []}, [])
+        else:
+            matches = match(listing, [p for p in paths if not is_video(p)], images.paths)
         self._boxes = matches.boxes
         self.files = [path for path in paths if path in self._boxes]
         self.without_boxes = len(paths) - len(self.files)
@@ -46,7 +55,33 @@ class GivenBoxes:
         }
 
     def portions(self, paths: Iterable[str]) -> Iterator[Portion]:
+        if self._frames:
+            return chain.from_iterable(map(self._tag_video, paths))
         return map_in_order(self._tag_image, paths, self._tagger.threads)
+
+    def _tag_video(self, path: str) -> Iterator[Portion]:
+        with needs_extra("video"):
+            from dropnet.video import Frame, Video, no_such_frame
+        source, video, waiting = path_text(path), Video(path), dict(self._frames)
+
+        def tag(frame: Frame) -> Portion:
+            pixels = frame.pixels()
+            results = self._tag(source, pixels, waiting.pop(frame.number))
+            if self._annotator:
+                self._annotator.write(path, pixels, results, f".frame-{frame.number}")
+            results = [replace(result, frame=frame.number, time=frame.time) for result in results]
+            return Portion(path, results, frame.progress)
+
+        last = max(waiting)
+        frames = takewhile(lambda frame: frame.number <= last, video)
+        wanted = (frame for frame in frames if frame.number in self._frames)
+        yield from map_in_order(tag, wanted, self._tagger.threads)
+        unseen = [
+            replace(_failed(source, box, video.error or no_such_frame(number)), frame=number)
+            for number, listed in waiting.items()
+            for box in listed
+        ]
+        yield Portion(path, unseen)
 
     def _tag_image(self, path: str) -> Portion:
         listed = self._boxes[path]
