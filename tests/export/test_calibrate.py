@@ -151,6 +151,13 @@ def test_a_table_as_people_keep_it_gives_the_same_model(tiny_model, calibrated, 
     assert contents(tmp_path / "out")["model.onnx"] == contents(calibrated)["model.onnx"]
 
 
+def test_an_attribute_that_the_model_cannot_tell_is_named(tiny_model, table, tmp_path):
+    arbitrary = table.with_name("arbitrary.csv")
+    rows = (f"{n}.png,{n % 2},{n // 6 % 2}\n" for n in range(60) if n % 6 in (0, 1))
+    arbitrary.write_text("image,green_bottom,red_top\n" + "".join(rows))
+    assert "most crops: red_top." in calibrate(tiny_model, arbitrary, tmp_path).output
+
+
 def test_what_cannot_be_fitted_is_refused(tiny_model, table, tmp_path):
     out = tmp_path / "out"
     for arguments, message in [

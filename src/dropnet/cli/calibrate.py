@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from dropnet.metrics import Confusion
 
 _TARGET = "[NAME=]VALUE"
+_NEAR_CHANCE = 60  # balanced accuracy
 
 
 def calibrate(
@@ -47,6 +48,14 @@ def calibrate(
     with progress_bar() as progress:
         outcome = calibrate_model(folder, data, targets, out, progress, log)
     _print_figures(outcome)
+    balanced = zip(
+        folder.spec.attributes, outcome.after["balanced"].metric("balanced"), strict=True
+    )
+    if weak := [name for name, figure in balanced if figure < _NEAR_CHANCE]:
+        log(
+            "The model is near chance on these, so their best F1 may come from tagging most "
+            f"crops: {', '.join(weak)}. No threshold mends that. Try: dropnet train --from {model}"
+        )
     for name, why in outcome.missed.items():
         log(f"{name}: {outcome.spec.targets[name].summary()}: {why}.")
     if outcome.missed:
