@@ -73,7 +73,7 @@ def test_a_shipped_model_keeps_its_scores_also_on_other_crops(name, images):
 
 
 def test_attributes_are_matched_by_name_and_new_ones_start_fresh(people):
-    network = loaded(PEDESTRIAN, people, ["hat", "umbrella", "female"])
+    network = loaded(PEDESTRIAN, people, ["hat", "umbrella", "Female"])
     expected = own_scores(PEDESTRIAN, people)[:, [5, 0]]
     assert scores(network, people)[:, [0, 2]] == pytest.approx(expected, abs=1e-3)
     untouched = fresh(PEDESTRIAN.spec.provenance.backbone, 3).backbone.classifier

@@ -18,9 +18,9 @@ def model_card(
 ) -> str:
     """`counts` are by threshold set, on so many `crops`."""
     trained, size = spec.provenance, spec.input_size
-    start = "its pretrained weights from timm" if trained.pretrained else "random weights"
+    start = "from its pretrained weights from timm" if trained.pretrained else "from random weights"
     if trained.started_from:
-        start = f"the model {_text(trained.started_from)} (fine-tuned)"
+        start = f"fine-tuned from the model {_text(trained.started_from)}"
     loss = _LOSS_TITLES.get(trained.loss, f"the {_text(trained.loss)} loss")
     sections = [
         f"# {_text(name)}",
@@ -29,7 +29,7 @@ def model_card(
         "## Terms",
         f"The weights: {_text(spec.terms)}",
         "## Training",
-        f"`{trained.backbone}`, from {start}, for {trained.epochs} epochs with {loss}. "
+        f"`{trained.backbone}`, {start}, for {trained.epochs} epochs with {loss}. "
         f"{trained.training_crops:,} crops trained it, and {trained.validation_crops:,} others "
         "calibrated its scores and fitted its thresholds.",
         *(f"Then it was recalibrated {_text(step.summary())}." for step in spec.recalibrations),

@@ -13,6 +13,7 @@ from dropnet.arrays import Crops, Floats
 from dropnet.errors import DropnetError
 from dropnet.model_folder import ModelFolder
 from dropnet.spec import Provenance
+from dropnet.train.datasets.names import plain_name
 from dropnet.train.graph_layers import Layer, calibrated_logits, read_layers, undo_input_factors
 from dropnet.train.network import DropNet, as_pixels
 
@@ -46,6 +47,7 @@ def load_model(
     from which the batch normalisations get back the statistics that export folded away.
     """
     graph, classifier = model.graph("fp32"), network.backbone.get_classifier()
+    rows, columns = _shared(attributes, model.spec.attributes)
     network.eval()
     try:
         layers = read_layers(graph)
@@ -61,8 +63,6 @@ def load_model(
                 _quieten(norm, [network.get_parameter(f"{reader}.weight") for reader in readers])
 
         weight, bias = _tensor(layers.classifier.weight), _tensor(layers.classifier.bias)
-        rows = [row for row, name in enumerate(attributes) if name in model.spec.attributes]
-        columns = [model.spec.attributes.index(attributes[row]) for row in rows]
         classifier.weight[rows], classifier.bias[rows] = weight[columns], bias[columns]
 
         # The model's own classifier judges the backbone, also if no attribute is shared.
@@ -75,6 +75,14 @@ def load_model(
         raise _cannot_map(model, "its layers are not those of the network") from error
     if not difference <= _MAX_LOGIT_DIFFERENCE:
         raise _cannot_map(model, f"the network's logits differ from its own by {difference:.2g}")
+
+
+def _shared(ours: Sequence[str], theirs: Sequence[str]) -> tuple[list[int], list[int]]:
+    """Each side's places of the names that are equal, or differ only in case, spaces or dashes."""
+    plain = {plain_name(name): place for place, name in enumerate(theirs)}
+    rows = [row for row, name in enumerate(ours) if plain_name(name) in plain]
+    names = (ours[row] for row in rows)
+    return rows, [theirs.index(n) if n in theirs else plain[plain_name(n)] for n in names]
 
 
 def _cannot_map(model: ModelFolder, cause: str) -> DropnetError:
