@@ -1,7 +1,8 @@
 """Fits calibrated scores and the three threshold sets on validation data.
 
 A person's crops share their labels, so evidence is counted in people. A rare attribute has too
-few for a fit of its own, and leans on a fit that all attributes share.
+few for a fit of its own, and leans on a fit that all attributes share. A label may be
+a fraction: the chance that its attribute is there.
 """
 
 from typing import cast
@@ -74,7 +75,7 @@ def _fit_logistic(x: Floats, y: Floats, weights: Floats, centre: Floats, pull: f
 
 def positive_rates(labels: Labels) -> Floats:
     """Each attribute's prior, strictly between 0 and 1."""
-    return cast(Floats, ((labels == 1).sum(0) + 0.5) / ((~np.isnan(labels)).sum(0) + 1))
+    return cast(Floats, (np.nansum(labels, axis=0) + 0.5) / ((~np.isnan(labels)).sum(0) + 1))
 
 
 def fit_thresholds(
@@ -82,8 +83,9 @@ def fit_thresholds(
 ) -> dict[str, list[float]]:
     """Each set's thresholds in output order, from calibrated scores."""
     confusion = _confusion_by_threshold(scores, labels)
+    sides = labels.round()
     rarer_side = np.array(
-        [min(len(np.unique(people[column == value])) for value in (0, 1)) for column in labels.T]
+        [min(len(np.unique(people[column == value])) for value in (0, 1)) for column in sides.T]
     )
     trust = rarer_side / (rarer_side + _PEOPLE_FOR_HALF_TRUST)
     kernel = np.exp(-0.5 * ((_GRID[:, None] - _GRID) / _SMOOTHING) ** 2)
@@ -101,11 +103,14 @@ def _confusion_by_threshold(scores: Scores, labels: Labels) -> Confusion:
     """Counts [A, len(_GRID)]."""
     cuts = np.r_[0, _sigmoid(_GRID)]
 
-    def at_least(value: int) -> Floats:
-        columns = (np.sort(s[y == value]) for s, y in zip(scores.T, labels.T, strict=True))
-        return np.array([len(c) - np.searchsorted(c, cuts) for c in columns], np.float64)
+    bins = np.searchsorted(cuts, scores.T, side="right") - 1
 
-    yes, no = at_least(1), at_least(0)
+    def at_least(weights: Floats) -> Floats:
+        columns = zip(bins, np.nan_to_num(weights).T, strict=True)
+        counts = np.array([np.bincount(b, weight, len(cuts)) for b, weight in columns], np.float64)
+        return counts[:, ::-1].cumsum(axis=1)[:, ::-1]
+
+    yes, no = at_least(labels), at_least(1 - labels)
     return Confusion(yes[:, 1:], no[:, 1:], yes[:, :1], no[:, :1])
 
 

@@ -34,25 +34,32 @@ def test_training_runs_in_mixed_precision_and_learns(core, torch, backbone):
     pytest.importorskip("timm")
     from support import figure
 
-    from dropnet.train.loop import Examples, new_state, train_step
+    from dropnet.train.checkpoint import Tallies
+    from dropnet.train.epoch_end import Examples
+    from dropnet.train.loop import new_state, train_step
+    from dropnet.train.losses import make_objective
     from dropnet.train.network import DropNet
+    from dropnet.train.processes import Team
     from dropnet.train.recipe import Recipe
 
     torch.manual_seed(0)
     rng = np.random.default_rng(0)
     labels = rng.integers(0, 2, (32, 2)).astype(np.float32)
-    batch = Examples(np.stack([figure(*row, rng) for row in labels]), labels)
-    recipe = Recipe(backbone=backbone)
+    rows = np.arange(32)
+    batch = Examples(np.stack([figure(*row, rng) for row in labels]), labels, rows)
+    recipe = Recipe(backbone=backbone, epochs=1)
     network = DropNet(recipe, 2)
     network.start_at(torch.zeros(2))
-    state = new_state(network, recipe, torch.device(DEVICE))
+    objective = make_objective(recipe, "ab", labels.mean(axis=0))
+    tallies = Tallies(torch.from_numpy(labels), 1)
+    state = new_state(network, objective, tallies, recipe, Team(torch.device(DEVICE)))
     types, losses = set(), []
     network.register_forward_hook(lambda _, __, logits: types.add(logits.dtype))
     for _ in range(6):
         for _ in range(10):
-            train_step(state, recipe, batch)
-        losses.append(state.epoch_totals[0].item() / 10)
-        state.epoch_totals.zero_()
+            train_step(state, recipe, batch, rows, epoch=0)
+        losses.append(state.tallies.epoch_loss.item() / 10)
+        state.tallies.epoch_loss.zero_()
     print("Loss over 60 steps:", np.round(losses, 3))
     assert losses[-1] < losses[0] / 2
     assert types == {torch.float16}

@@ -11,7 +11,7 @@ from support import PEOPLE, dropnet
 
 from dropnet import DropnetError
 from dropnet.spec import DataSource, Vocabulary
-from dropnet.train.datasets import DataSet, LabelledCrops, read_data_set, read_test_crops
+from dropnet.train.datasets import DataSet, LabelledCrops, part_to_test, read_data_set
 from dropnet.train.datasets.labelled import merge
 from dropnet.train.datasets.split import split, training_and_validation
 
@@ -54,7 +54,7 @@ def test_market_is_read_by_field_name_and_without_junk(market, tagger):
         {"female", "age_adult", "upper_red"},
         {"short_sleeves", "age_young"},
     ]
-    assert positives(read_test_crops([market])) == [
+    assert positives(part_to_test(read_data_set(market))) == [
         {"pants", "age_old"},
         {"lower_pink", "age_teenager"},
     ]
@@ -295,7 +295,7 @@ def test_peta_is_split_by_person_and_a_second_colour_breaks_no_group(tmp_path):
     peta = {"data": np.hstack([numbers, labels]), "attribute": np.array(names, object)}
     savemat(tmp_path / "PETA.mat", {"peta": peta})
     touch(tmp_path / "images", "00001.png", "00003.png", "00004.png")
-    crops = read_test_crops([tmp_path])
+    crops = part_to_test(read_data_set(tmp_path))
     assert crops.people().tolist() == [0, 1, 1]
     assert [{n for n in row if "_body_" not in n} for row in positives(crops)] == [
         {"pants", "lower_gray"},

@@ -1,25 +1,35 @@
 import shutil
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from rich.progress import Progress
+from sklearn.metrics import f1_score
+from support import dropnet
 
 from dropnet import DropnetError
 from dropnet.train import cache, loop
 from dropnet.train.augment import augment
-from dropnet.train.job import train
-from dropnet.train.recipe import Augmentation, read_recipe
+from dropnet.train.datasets import read_data_set
+from dropnet.train.evidence import read_evidence
+from dropnet.train.job import choose_crops, train
+from dropnet.train.network import DropNet
+from dropnet.train.processes import Team
+from dropnet.train.recipe import Augmentation, LossName, Recipe, read_recipe
+from dropnet.train.run_folder import read_run
 
 
 class Killed(Exception):
     pass
 
 
-def run(table, out, epochs=2, **options):
+def run(table, out, epochs=4, **options):
     recipe = read_recipe(table.with_name("recipe.toml"), epochs=epochs, **options)
-    return train(recipe, [table], out, Progress(disable=True))
+    parts = choose_crops(recipe, [read_data_set(table)])
+    return train(recipe, *parts, out, Team(torch.device("cpu")), Progress(disable=True))
 
 
 def run_until(step, table, out, monkeypatch):
@@ -38,7 +48,7 @@ def run_until(step, table, out, monkeypatch):
 
 @pytest.fixture
 def killed(figures, tmp_path, monkeypatch):
-    run_until(10, figures, tmp_path / "killed", monkeypatch)
+    run_until(24, figures, tmp_path / "killed", monkeypatch)
     return tmp_path / "killed"
 
 
@@ -46,7 +56,7 @@ def test_a_resumed_run_equals_an_unbroken_one(figures, killed, tmp_path, monkeyp
     unbroken = run(figures, tmp_path / "unbroken")
     monkeypatch.setattr(cache, "load_crop", None)  # The cache is used, not made again.
     assert run(figures, killed) == unbroken
-    assert "Resuming at step 10" in capsys.readouterr().out
+    assert "Resuming at step 24" in capsys.readouterr().out
     weights = [(f / "weights.safetensors").read_bytes() for f in (killed, tmp_path / "unbroken")]
     assert weights[0] == weights[1]
     assert not [*killed.glob("*.cache"), *killed.glob("*.pt")]
@@ -74,7 +84,7 @@ def test_a_checkpoint_runs_no_code(figures, killed):
 
 def test_a_checkpoint_loads_strictly(figures, killed):
     state = torch.load(killed / "checkpoint.pt")
-    del state["network"]["backbone.fc.bias"]
+    del state["learner"]["backbone.fc.bias"]
     torch.save(state, killed / "checkpoint.pt")
     with pytest.raises(DropnetError, match=r"backbone\.fc\.bias"):
         run(figures, killed)
@@ -96,13 +106,85 @@ def test_bad_images_are_named_and_the_mended_run_starts(figures, tmp_path):
     assert run(data / "labels.csv", tmp_path / "run", epochs=1).outcome
 
 
-def test_an_attribute_without_positives_is_named_and_does_no_harm(figures, tmp_path, capsys):
+def test_an_attribute_without_positives_is_named_and_does_no_harm(figures, tmp_path):
     table = shutil.copytree(figures.parent, tmp_path / "data") / "labels.csv"
     header, *rows = table.read_text().splitlines()
     table.write_text("\n".join([header + ",cape,mask", *(row + ",0," for row in rows)]))
-    outcome = run(table, tmp_path / "run").outcome
-    assert "cape, mask" in " ".join(capsys.readouterr().out.split())
+    done = dropnet(
+        "train", table.with_name("recipe.toml"), "--data", table, "--out", tmp_path / "r"
+    )
+    assert "cannot be learned: cape" in done.stderr
+    outcome = read_run(tmp_path / "r").outcome
     assert all(0 < value < 1 for values in outcome.thresholds.values() for value in values.values())
+
+
+@pytest.mark.parametrize("loss", get_args(LossName))
+def test_every_loss_learns_the_figures(figures, tmp_path, loss):
+    run(figures, tmp_path / "run", epochs=6, loss=loss)
+    evidence = read_evidence(tmp_path / "run")
+    assert ((evidence.scores > 0.5) == evidence.labels).mean() > 0.95
+    assert not evidence.suspects.any()
+
+
+def test_flipped_labels_are_found_and_not_learned(figures, tmp_path):
+    draws = np.random.default_rng(0)
+    truth = draws.random((800, 2)) < 0.5
+    labels = truth ^ (draws.random(truth.shape) < 0.2)
+    # Some crops show more than others, as real ones do.
+    shades = (128 + 30 * draws.normal(3 * truth - 1.5)).clip(0, 255).astype(int)
+    lines = ["image,red,green"]
+    for row, (red, green) in enumerate(shades.tolist()):
+        Image.new("RGB", (32, 32), (red, green, 128)).save(tmp_path / f"{row}.png")
+        lines.append(f"{row}.png,{labels[row, 0]},{labels[row, 1]}")
+    (tmp_path / "labels.csv").write_text("\n".join(lines))
+    shutil.copy(figures.with_name("recipe.toml"), tmp_path)
+    history = run(tmp_path / "labels.csv", tmp_path / "run").outcome.history
+    evidence = read_evidence(tmp_path / "run")
+    flips = (labels != truth)[[int(path.stem) for path in evidence.paths]]
+    assert f1_score(flips.ravel(), evidence.suspects.ravel()) > 0.8
+    assert evidence.doubts.mean() == pytest.approx(0.2, abs=0.04)
+    assert history[-1].dropped_share == pytest.approx(0.2, abs=0.05)
+    assert (tmp_path / "run/report.html").is_file()
+
+
+def test_the_run_keeps_an_earlier_epoch_if_the_last_is_clearly_worse(
+    figures, tmp_path, monkeypatch
+):
+    real = loop.end_epoch
+
+    def end_epoch(state, *rest):
+        if len(state.history) == 5:
+            state.average.backbone.fc.weight.data.zero_()
+        real(state, *rest)
+
+    monkeypatch.setattr(loop, "end_epoch", end_epoch)
+    assert run(figures, tmp_path / "run", epochs=6).outcome.kept_epoch == 5
+    evidence = read_evidence(tmp_path / "run")
+    assert ((evidence.scores > 0.5) == evidence.labels).all()
+
+
+def test_a_recipe_chooses_its_attributes(figures):
+    sets = [read_data_set(figures)]
+    training, _ = choose_crops(Recipe(attributes=("green_bottom",)), sets)
+    assert training.vocabulary.attributes == ("green_bottom",)
+    with pytest.raises(DropnetError, match="Did you mean red_top"):
+        choose_crops(Recipe(attributes=("red_tpo",)), sets)
+
+
+def test_a_fine_tuned_run_starts_from_the_model_and_carries_its_terms(figures, tmp_path):
+    table = shutil.copytree(figures.parent, tmp_path / "data") / "labels.csv"
+    table.write_text("\n".join(table.read_text().split()[:25]))
+    table.with_name("recipe.toml").write_text("")
+    trained = run(table, tmp_path / "run", epochs=1, start_from="pedestrian")
+    assert (trained.provenance.started_from, trained.input_size.height) == ("pedestrian", 128)
+    assert any("Non-commercial" in source.terms for source in trained.provenance.data)
+
+
+@pytest.mark.parametrize("backbone", ["resnet18", "resnet50", "vgg16"])
+def test_the_papers_backbones_give_one_logit_for_each_attribute(backbone):
+    with torch.device("meta"):
+        network = DropNet(Recipe(backbone=backbone), 30)
+        assert network(torch.zeros(2, 3, 128, 64)).shape == (2, 30)
 
 
 def test_an_unknown_backbone_is_refused(figures, tmp_path):

@@ -26,7 +26,7 @@ def test_the_papers_recipe_follows_its_schedule():
     assert rates == pytest.approx([5e-4, 1e-3, 1e-4, 1e-4, 1e-5], rel=1e-3)
 
 
-@pytest.mark.parametrize(("crops", "epochs"), [(30, 200), (130, 100), (50_000, 10)])
+@pytest.mark.parametrize(("crops", "epochs"), [(30, 200), (130, 100), (50_000, 6)])
 def test_a_small_table_gets_enough_steps_unless_epochs_are_given(crops, epochs):
     assert Recipe().sized_for(crops).epochs == epochs
     assert Recipe(epochs=3).sized_for(crops).epochs == 3

@@ -8,6 +8,8 @@ from typing import Annotated
 import typer
 
 from dropnet import __version__
+from dropnet.cli.audit import audit
+from dropnet.cli.calibrate import calibrate
 from dropnet.cli.console import log
 from dropnet.cli.deploy import deepstream, triton
 from dropnet.cli.engine import engine
@@ -23,7 +25,9 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command()(tag)
 app.command()(serve)
 app.command()(train)
+app.command()(audit)
 app.command()(export)
+app.command()(calibrate)
 app.command()(engine)
 app.command()(triton)
 app.command()(deepstream)

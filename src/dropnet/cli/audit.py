@@ -11,7 +11,7 @@ def audit(
     out: Annotated[
         Path | None, Option(help="The folder for the list and the page.", show_default="RUN/audit")
     ] = None,
-    limit: Annotated[int, Option(min=1, help="The most suspects that the page shows.")] = 5000,
+    limit: Annotated[int, Option(min=1, help="The most labels that the page shows.")] = 5000,
     data: Annotated[
         list[Path] | None,
         Option(help="The data's folder or label table, if it has moved. May be repeated."),
@@ -31,11 +31,14 @@ def audit(
     noise.add_row("All", *found.overall.cells())
     console().print(noise)
 
-    suspects = found.overall.suspects
-    log(f"{out / job.SUSPECTS_FILE} lists the suspects: {suspects:,}.")
-    if suspects > limit:
-        log(f"The page shows the {limit:,} most doubted. For all of them, add --limit {suspects}.")
-    if suspects:
+    listed, suspects = found.disputed, found.overall.suspects
+    log(
+        f"{out / job.SUSPECTS_FILE} lists the suspects: {suspects:,}. Other labels that the "
+        f"network contradicts follow them: {listed - suspects:,}."
+    )
+    if listed > limit:
+        log(f"The page shows the {limit:,} most doubted. For all of them, add --limit {listed}.")
+    if listed:
         log(f"Next: open {out / job.REVIEW_FILE} in a browser.")
     if found.missing:
         log(

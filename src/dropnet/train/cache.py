@@ -57,10 +57,6 @@ def _write(file: Path, paths: Sequence[Path], size: InputSize, progress: Progres
     progress.remove_task(task)
 
 
-def check_images_exist(paths: Sequence[Path]) -> None:
-    _refuse([f"{path}: There is no such file." for path in paths if not path.is_file()])
-
-
 def _refuse(failures: list[str]) -> None:
     if failures:
         raise DropnetError(

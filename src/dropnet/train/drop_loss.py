@@ -24,14 +24,23 @@ def cross_entropy(logits: Tensor, labels: Tensor, counted: Tensor) -> Tensor:
 class DropLoss(nn.Module):
     """Cross-entropy that leaves out the labels which the network contradicts most.
 
-    After a call, `dropped` is the bool [N, A] mask of the labels that it left out.
+    After a call, `dropped` is the bool [N, A] mask of the labels that it left out. A `drop_rate`
+    stands for beta times (7) in every attribute, as in the paper's table IX.
     """
 
-    def __init__(self, lam: float = 0.3, beta: float = 1.0, ramp_epochs: float = 10) -> None:
+    def __init__(
+        self,
+        lam: float = 0.3,
+        beta: float = 1.0,
+        ramp_epochs: float = 10,
+        drop_rate: float | None = None,
+    ) -> None:
         super().__init__()
-        if not (0 <= lam <= 1 and 0 <= beta <= 1 and ramp_epochs > 0):
-            raise ValueError("lam and beta must be from 0 to 1, and ramp_epochs above 0.")
-        self.lam, self.beta, self.ramp_epochs = lam, beta, ramp_epochs
+        if not (all(0 <= share <= 1 for share in (lam, beta, drop_rate or 0)) and ramp_epochs > 0):
+            raise ValueError(
+                "lam, beta and drop_rate must be from 0 to 1, and ramp_epochs above 0."
+            )
+        self.lam, self.beta, self.ramp_epochs, self.drop_rate = lam, beta, ramp_epochs, drop_rate
         self.dropped = torch.zeros(0, 0, dtype=torch.bool)
 
     def forward(self, logits: Tensor, labels: Tensor, epoch: float) -> Tensor:
@@ -59,7 +68,8 @@ class DropLoss(nn.Module):
         span = means.max() - lowest
         rates = torch.where(labelled & (span > _EQUAL_WITHIN), (means - lowest) / span, 0)  # (7)
 
-        counts = (self.beta * rates * candidates).floor()  # (8)
+        shares = self.beta * rates if self.drop_rate is None else self.drop_rate
+        counts = (shares * candidates.to(norms.dtype)).floor()  # (8)
         ranks = error.argsort(dim=0, descending=True, stable=True).argsort(dim=0)
         return ranks < counts
 

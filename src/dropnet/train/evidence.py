@@ -31,6 +31,12 @@ class Evidence:
         """The labels that are more likely wrong than right."""
         return self.doubts > 0.5
 
+    @property
+    def disputed(self) -> Decisions:
+        """The suspects, and the other labels that the network contradicts: all worth a look."""
+        contradicted: Decisions = np.abs(self.scores - self.labels) > 0.5
+        return self.suspects | contradicted
+
 
 def write_evidence(folder: Path, evidence: Evidence) -> None:
     # Joined, since an array of strings pads each to the longest.

@@ -11,35 +11,54 @@ from msgspec.structs import replace
 from rich.progress import Progress
 
 from dropnet import __version__
-from dropnet.arrays import Indices
-from dropnet.calibration import fit_calibration, fit_thresholds, logit, positive_rates
-from dropnet.errors import DropnetError
-from dropnet.evaluation import evaluate
+from dropnet.calibration import positive_rates
+from dropnet.errors import DropnetError, unknown_name
 from dropnet.files import exclusive
-from dropnet.metrics import METRIC_TITLES, percent_text
+from dropnet.model_folder import ModelFolder
 from dropnet.spec import Provenance
-from dropnet.thresholds import rules_by_set
-from dropnet.train import cache, run_folder
-from dropnet.train.checkpoint import TrainingState, write_weights
-from dropnet.train.datasets import LabelledCrops, read_data_set
+from dropnet.train import cache, fine_tuning, run_folder
+from dropnet.train.checkpoint import Tallies, TrainingState
+from dropnet.train.datasets import DataSet, LabelledCrops
 from dropnet.train.datasets.split import training_and_validation
-from dropnet.train.loop import Examples, fit, new_state, predict_logits
+from dropnet.train.epoch_end import Examples
+from dropnet.train.finish import finish
+from dropnet.train.loop import fit, new_state
+from dropnet.train.losses import make_objective
 from dropnet.train.network import DropNet
+from dropnet.train.processes import Team
 from dropnet.train.recipe import Recipe
-from dropnet.train.run_folder import Outcome, Run, Samples
+from dropnet.train.run_folder import Run
 
-_TRAINING_SAMPLES = 1024
-_VALIDATION_SAMPLES = 4096
+_CROPS_FOR_STATISTICS = 256
 
 
-def train(recipe: Recipe, data: Sequence[Path], folder: Path, progress: Progress) -> Run:
-    """Starts the run, or goes on with it if the folder holds one with this recipe and data."""
-    run_folder.check_usable(folder)
-    sets = [read_data_set(path) for path in data]
+def choose_crops(recipe: Recipe, sets: Sequence[DataSet]) -> tuple[LabelledCrops, LabelledCrops]:
+    """The training and the validation crops."""
     training, validation = training_and_validation(sets, recipe.validation_share, recipe.seed)
-    _check_data(training, validation, progress)
-    recipe = recipe.sized_for(len(training))
-    run = _plan(recipe, training, validation)
+    if not recipe.attributes:
+        return training, validation
+    labelled = training.spelled_as(recipe.attributes).vocabulary.attributes
+    for name in recipe.attributes:
+        if name not in labelled:
+            raise unknown_name("labelled attribute", name, labelled)
+    return training.only(recipe.attributes), validation.only(recipe.attributes)
+
+
+def train(
+    recipe: Recipe,
+    training: LabelledCrops,
+    validation: LabelledCrops,
+    folder: Path,
+    team: Team,
+    progress: Progress,
+) -> Run:
+    """Starts the run, or goes on with it if the folder holds one with this recipe and data.
+
+    The team's other processes must be in `assist`.
+    """
+    run_folder.check_usable(folder)
+    _check_data(training, validation, min(recipe.batch_size, len(training)) // team.size)
+    run = _plan(_completed(recipe, len(training)), training, validation)
     folder.mkdir(parents=True, exist_ok=True)
     with exclusive(folder / run_folder.LOCK_FILE, folder):
         checkpoint = folder / run_folder.CHECKPOINT_FILE
@@ -49,48 +68,56 @@ def train(recipe: Recipe, data: Sequence[Path], folder: Path, progress: Progress
                 _check_same(folder, earlier, run)
             if earlier.outcome:
                 progress.console.print(f"{folder} is already trained.")
+                team.wait_for_all()
                 return earlier
-        state = _starting_state(recipe, training, checkpoint, progress)
-        state.network.check_input(run.input_size)
+        network = _new_network(run, resuming=checkpoint.exists())
         run_folder.write_run(folder, run)
-        crops = cache.cached_crops(
-            training.paths + validation.paths, run.input_size, folder, progress
+        seen, held_out = _examples(run, training, validation, folder, progress)
+        team.wait_for_all()
+        state = _starting_state(run, network, seen, held_out, checkpoint, team)
+        start = (
+            f"Resuming at step {state.step:,}" if state.step else f"Training {run.recipe.backbone}"
         )
-        seen = Examples(crops[: len(training)], training.labels)
-        held_out = Examples(crops[len(training) :], validation.labels)
-        fit(state, recipe, seen, held_out, checkpoint, progress)
-
-        write_weights(folder, state.network)
-        run_folder.write_samples(folder, _samples(seen, held_out))
-        run = replace(run, outcome=_outcome(state, training, validation, held_out, progress))
-        run_folder.write_run(folder, run)
-        del crops, seen, held_out  # Windows cannot delete a mapped file.
+        where = "CUDA, with mixed precision" if team.device.type == "cuda" else "the CPU"
+        progress.console.print(
+            f"{start} on {where}" + f", in {team.size} processes" * (team.size > 1) + "."
+        )
+        fit(state, run.recipe, seen, held_out, checkpoint, progress)
+        run = finish(run, state, (training, validation), (seen, held_out), folder, progress)
+        del seen, held_out  # Windows cannot delete a mapped file.
         cache.remove_cache(folder)
         checkpoint.unlink(missing_ok=True)
     return run
 
 
-def _check_data(training: LabelledCrops, validation: LabelledCrops, progress: Progress) -> None:
-    cache.check_images_exist(training.paths + validation.paths)
-    if len(training) < 2:
-        raise DropnetError("There are fewer than two training crops. Label more.")
-    attributes = training.vocabulary.attributes
-    progress.console.print(
-        f"{len(attributes)} attributes, {len(training):,} training crops, "
-        f"{len(validation):,} validation crops."
-    )
-    for part, crops, effect in (
-        ("training", training, "cannot be learned"),
-        ("validation", validation, "get shared thresholds and are left out of the means"),
-    ):
-        two_sided = (crops.labels == 1).any(axis=0) & (crops.labels == 0).any(axis=0)
-        if lacking := [name for name, ok in zip(attributes, two_sided, strict=True) if not ok]:
-            progress.console.print(
-                f"These lack positive or negative {part} labels, so they {effect}: "
-                + ", ".join(lacking)
-            )
-        if part == "training" and not two_sided.any():
-            raise DropnetError("No attribute has both positive and negative training labels.")
+def assist(training: LabelledCrops, validation: LabelledCrops, folder: Path, team: Team) -> None:
+    """Trains beside the leader, on the run and the decoded crops that it has written."""
+    team.wait_for_all()
+    run, quiet = run_folder.read_run(folder), Progress(disable=True)
+    if not run.outcome:
+        checkpoint = folder / run_folder.CHECKPOINT_FILE
+        seen, held_out = _examples(run, training, validation, folder, quiet)
+        network = _new_network(run, resuming=True)  # It gets the leader's weights.
+        state = _starting_state(run, network, seen, held_out, checkpoint, team)
+        fit(state, run.recipe, seen, held_out, checkpoint, quiet)
+
+
+def _check_data(training: LabelledCrops, validation: LabelledCrops, batch_share: int) -> None:
+    if len(training) < 2 or not validation:
+        raise DropnetError("There are too few crops to train and to validate on. Label more.")
+    if batch_share < 2:
+        raise DropnetError("Each process needs two crops of a batch. Raise the batch_size.")
+    if not ((training.labels == 1).any(axis=0) & (training.labels == 0).any(axis=0)).any():
+        raise DropnetError("No attribute has both positive and negative training labels.")
+
+
+def _completed(recipe: Recipe, crops: int) -> Recipe:
+    if recipe.start_from:
+        spec = ModelFolder.open(recipe.start_from).spec
+        if recipe.input_size not in (None, spec.input_size):
+            raise DropnetError("A fine-tuned model keeps its size, so leave out input_size.")
+        recipe = replace(recipe, backbone=spec.provenance.backbone, input_size=spec.input_size)
+    return recipe.sized_for(crops)
 
 
 def _plan(recipe: Recipe, training: LabelledCrops, validation: LabelledCrops) -> Run:
@@ -109,6 +136,8 @@ def _plan(recipe: Recipe, training: LabelledCrops, validation: LabelledCrops) ->
         epochs=recipe.epochs,
         dropnet_version=__version__,
     )
+    if recipe.start_from:
+        provenance = fine_tuning.inherited(provenance, ModelFolder.open(recipe.start_from))
     size = recipe.input_size or cache.usual_input_size(training.paths)
     version = run_folder.FORMAT_VERSION
     return Run(version, recipe, training.vocabulary, size, provenance, digest.hexdigest())
@@ -129,48 +158,37 @@ def _check_same(folder: Path, earlier: Run, run: Run) -> None:
         )
 
 
-def _starting_state(
-    recipe: Recipe, training: LabelledCrops, checkpoint: Path, progress: Progress
-) -> TrainingState:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    resuming = checkpoint.exists()
+def _new_network(run: Run, *, resuming: bool) -> DropNet:
+    recipe = run.recipe
     torch.manual_seed(recipe.seed)
-    attributes = len(training.vocabulary.attributes)
-    network = DropNet(recipe, attributes, pretrained=recipe.pretrained and not resuming)
-    network.start_at(torch.from_numpy(logit(positive_rates(training.labels))))
-    state = new_state(network, recipe, device)
+    pretrained = recipe.pretrained and not (resuming or recipe.start_from)
+    network = DropNet(recipe, len(run.vocabulary.attributes), pretrained=pretrained)
+    network.check_input(run.input_size)
+    return network
+
+
+def _examples(
+    run: Run, training: LabelledCrops, validation: LabelledCrops, folder: Path, progress: Progress
+) -> tuple[Examples, Examples]:
+    crops = cache.cached_crops(training.paths + validation.paths, run.input_size, folder, progress)
+    return (
+        Examples(crops[: len(training)], training.labels, training.people()),
+        Examples(crops[len(training) :], validation.labels, validation.people()),
+    )
+
+
+def _starting_state(
+    run: Run, network: DropNet, seen: Examples, held_out: Examples, checkpoint: Path, team: Team
+) -> TrainingState:
+    recipe, attributes, resuming = run.recipe, run.vocabulary.attributes, checkpoint.exists()
+    objective = make_objective(recipe, attributes, positive_rates(seen.labels))
+    network.start_at(objective.priors.logit())
+    if recipe.start_from and team.leads and not resuming:
+        sample = seen.sample(_CROPS_FOR_STATISTICS).crops
+        fine_tuning.load_model(network, ModelFolder.open(recipe.start_from), attributes, sample)
+    network.shift_outputs(objective.starting_outputs() - objective.priors.logit())
+    tallies = Tallies(torch.from_numpy(seen.labels), np.max(held_out.people).item() + 1)
+    state = new_state(network, objective, tallies, recipe, team)
     if resuming:
         state.restore(checkpoint)
-    where = "CUDA, with mixed precision" if device.type == "cuda" else "the CPU"
-    start = f"Resuming at step {state.step:,}" if resuming else f"Training {recipe.backbone}"
-    progress.console.print(f"{start} on {where}.")
     return state
-
-
-def _samples(training: Examples, validation: Examples) -> Samples:
-    def pick(examples: Examples, count: int) -> Indices:
-        return np.random.default_rng(0).permutation(len(examples.crops))[:count]
-
-    rows = pick(validation, _VALIDATION_SAMPLES)
-    seen = training.crops[pick(training, _TRAINING_SAMPLES)]
-    return Samples(seen, validation.crops[rows], validation.labels[rows])
-
-
-def _outcome(
-    state: TrainingState,
-    training: LabelledCrops,
-    validation: LabelledCrops,
-    held_out: Examples,
-    progress: Progress,
-) -> Outcome:
-    logits, people = predict_logits(state.network, held_out.crops), validation.people()
-    calibration = fit_calibration(logits, validation.labels, people)
-    priors = positive_rates(training.labels)
-    scores = calibration.scores(logits)
-    fitted = fit_thresholds(scores, validation.labels, people, priors)
-    names = training.vocabulary.attributes
-    thresholds = {key: dict(zip(names, values, strict=True)) for key, values in fitted.items()}
-    means = evaluate(scores, validation.labels, rules_by_set(training.vocabulary, thresholds)).means
-    figures = (f"{title} {percent_text(means[key][key])}" for key, title in METRIC_TITLES.items())
-    progress.console.print(f"On the validation crops: {', '.join(figures)}.")
-    return Outcome(tuple(state.history), calibration, thresholds)

@@ -2,10 +2,13 @@
 
 from typing import Any
 
+import numpy as np
 import timm
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from dropnet.arrays import Crops, Floats
 from dropnet.errors import DropnetError
 from dropnet.spec import InputSize
 from dropnet.train.noise import add_training_noise
@@ -26,8 +29,11 @@ class DropNet(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         """pixels: float [N, 3, H, W], RGB from 0 to 255. Returns logits [N, A]."""
-        logits: Tensor = self.backbone((pixels - self.mean) / self.std)
+        logits: Tensor = self.backbone(self.normalised(pixels))
         return logits
+
+    def normalised(self, pixels: Tensor) -> Tensor:
+        return (pixels - self.mean) / self.std
 
     @torch.no_grad()
     def start_at(self, prior_logits: Tensor) -> None:
@@ -36,6 +42,12 @@ class DropNet(nn.Module):
         if isinstance(classifier, nn.Linear) and classifier.bias is not None:
             nn.init.normal_(classifier.weight, std=0.01)
             classifier.bias.copy_(prior_logits)
+
+    @torch.no_grad()
+    def shift_outputs(self, amounts: Tensor) -> None:
+        classifier = self.backbone.get_classifier()
+        if isinstance(classifier, nn.Linear) and classifier.bias is not None:
+            classifier.bias.add_(amounts)
 
     @torch.no_grad()
     def check_input(self, size: InputSize) -> None:
@@ -47,11 +59,17 @@ class DropNet(nn.Module):
                 f"{error}\nSet input_size in the recipe, or choose another backbone."
             ) from error
 
-    def load(self, weights: dict[str, Tensor], origin: object) -> None:
-        try:
-            self.load_state_dict(weights, strict=True)
-        except RuntimeError as error:
-            raise DropnetError(f"{origin} does not fit the run's network. {error}") from error
+    @torch.no_grad()
+    def predict(self, crops: Crops) -> Floats:
+        """Logits [N, A], in full precision, as the exported graph computes them."""
+        self.eval()
+        batches = (crops[start : start + 64] for start in range(0, len(crops), 64))
+        logits = [self(as_pixels(to_device(batch, self.mean.device))) for batch in batches]
+        return torch.cat(logits).cpu().numpy()
+
+
+def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
+    return torch.from_numpy(np.array(array)).to(device, non_blocking=True)
 
 
 def as_pixels(crops: Tensor) -> Tensor:

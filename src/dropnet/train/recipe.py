@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 import msgspec
 from msgspec import Meta, Struct
@@ -11,11 +11,15 @@ from msgspec.structs import replace
 from dropnet.errors import DropnetError
 from dropnet.spec import InputSize, Probability
 
-_EPOCHS = 10
+_EPOCHS = 6
 _LEAST_STEPS = 200
 
 Positive = Annotated[float, Meta(gt=0, le=1e6)]
 NotNegative = Annotated[float, Meta(ge=0, le=1e6)]
+Share = Annotated[float, Meta(gt=0, lt=1)]
+LossName = Literal[
+    "robust", "drop", "ce", "moon", "cost", "downsample", "oversample", "ghm", "gce", "scn"
+]
 
 
 class _Section(Struct, frozen=True, forbid_unknown_fields=True):
@@ -23,18 +27,25 @@ class _Section(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Loss(_Section, frozen=True):
-    name: Literal["drop", "ce"] = "drop"
+    name: LossName = "robust"
     lam: Probability = 0.3
     beta: Probability = 1.0
     ramp_epochs: Positive | None = None  # None: the whole run
+    drop_rate: Probability | None = None  # None: by each attribute's difficulty
+    balance: Probability = 0.5  # for "robust"
+    compare_people: bool = True
+    target: Share | Literal["source"] | dict[str, Share] = 0.5  # for "moon"
+    q: Annotated[float, Meta(gt=0, le=1)] = 0.7  # for "gce"
 
 
 class Optimiser(_Section, frozen=True):
-    learning_rate: Positive = 6e-4
+    learning_rate: Positive | None = None  # None: by where the weights start
     weight_decay: NotNegative = 0.05
-    warmup_epochs: NotNegative = 1
+    warmup_epochs: NotNegative = 0.5
     schedule: Literal["cosine", "steps"] = "cosine"
     steps: tuple[Positive, ...] = ()  # The epochs after which "steps" divides the rate by ten.
+    average_epochs: NotNegative = 0.5
+    keep_best: bool = True
 
 
 class Augmentation(_Section, frozen=True):
@@ -51,11 +62,14 @@ class Recipe(_Section, frozen=True):
     about: str = ""  # For the model card.
     backbone: str = "mobilenetv4_conv_small.e2400_r224_in1k"
     pretrained: bool = True
+    start_from: str = ""  # A model to fine-tune, which then sets the backbone and the input size.
+    attributes: tuple[str, ...] = ()  # Empty: all that the data labels
     input_size: InputSize | None = None  # None: by the shape of the crops
     epochs: Annotated[int, Meta(ge=0, le=100_000)] = 0  # 0: by the number of crops
     batch_size: Annotated[int, Meta(ge=2)] = 64
+    bfloat16: bool = False  # On a CPU. CUDA always has mixed precision.
     dropout: Annotated[float, Meta(ge=0, lt=1)] = 0.2
-    validation_share: Annotated[float, Meta(gt=0, lt=1)] = 0.1
+    validation_share: Share = 0.1
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
     loss: Loss = Loss()
     optimiser: Optimiser = Optimiser()
@@ -65,6 +79,10 @@ class Recipe(_Section, frozen=True):
         """With a number of epochs. A few hundred crops need many, to make enough steps."""
         steps = max(crops // self.batch_size, 1)
         return replace(self, epochs=self.epochs or max(_EPOCHS, math.ceil(_LEAST_STEPS / steps)))
+
+    @property
+    def learning_rate(self) -> float:
+        return self.optimiser.learning_rate or (6e-4 if self.start_from else 1.5e-3)
 
     @property
     def ramp_epochs(self) -> float:
@@ -77,6 +95,7 @@ def read_recipe(
     epochs: int | None = None,
     loss: str | None = None,
     backbone: str | None = None,
+    start_from: str | None = None,
 ) -> Recipe:
     """The file's recipe, or the default one, with the command line's options laid over it."""
     try:
@@ -87,6 +106,13 @@ def read_recipe(
     fields = msgspec.to_builtins(recipe)
     fields["epochs"] = recipe.epochs if epochs is None else epochs
     fields["backbone"] = backbone or recipe.backbone
+    fields["start_from"] = start_from or recipe.start_from
+    if backbone and fields["start_from"]:
+        raise DropnetError("A fine-tuned model keeps its backbone, so leave out --backbone.")
+    if loss and loss not in get_args(LossName):
+        raise DropnetError(
+            f"There is no loss {loss!r}. Choose from: {', '.join(get_args(LossName))}."
+        )
     fields["loss"]["name"] = loss or recipe.loss.name
     try:
         return msgspec.convert(fields, Recipe)

@@ -28,7 +28,7 @@ def crop_views(paths: Sequence[Path], size: InputSize, count: int = VIEWS) -> Cr
         raise DropnetError(f"There are no images in {', '.join(map(str, paths))}.")
     rng = np.random.default_rng(0)
     crops = [_read(files[index], size) for index in rng.permutation(len(files))[:count]]
-    changed = [_changed(crops[index % len(crops)], rng) for index in range(count - len(crops))]
+    changed = [changed_view(crops[index % len(crops)], rng) for index in range(count - len(crops))]
     return np.stack(crops + changed)
 
 
@@ -39,7 +39,7 @@ def _read(file: str, size: InputSize) -> Pixels:
         raise DropnetError(f"{file} cannot serve to check the engine. {error}") from error
 
 
-def _changed(crop: Pixels, rng: np.random.Generator) -> Pixels:
+def changed_view(crop: Pixels, rng: np.random.Generator) -> Pixels:
     """As another detector and another camera might deliver it."""
     height, width, _ = crop.shape
     move = cv2.getRotationMatrix2D(

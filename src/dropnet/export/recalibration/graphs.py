@@ -7,7 +7,7 @@ import numpy as np
 
 from dropnet.arrays import Crops, Labels
 from dropnet.errors import CheckFailed
-from dropnet.export.engine.views import _changed
+from dropnet.export.engine.views import changed_view
 from dropnet.export.recalibration.fitting import Evidence, Refit
 from dropnet.export.recalibration.tail import recalibrated
 from dropnet.model_folder import ModelFolder
@@ -56,5 +56,5 @@ def _views(crops: Crops, labels: Labels) -> tuple[Crops, Labels]:
     rows = np.resize(rng.permutation(len(crops)), _INT8_VIEWS)
     views = np.asarray(crops[rows])
     for view in views[len(crops) :]:
-        view[:] = _changed(view, rng)
+        view[:] = changed_view(view, rng)
     return views, labels[rows]

@@ -22,7 +22,7 @@ from dropnet.spec import ModelFile, ModelSpec, Recalibration, Target, document_b
 from dropnet.train import cache
 from dropnet.train.datasets import LabelledCrops, read_data_set
 from dropnet.train.datasets.labelled import merge
-from dropnet.train.datasets.split import _units
+from dropnet.train.datasets.split import split_units
 from dropnet.train.datasets.summary import left_out
 
 _LEAST_PEOPLE = 20
@@ -70,7 +70,7 @@ def calibrate_model(
         {key: Confusion.count(decided, labels) for key, decided in decisions.items()}
         for decisions in (
             fitting.unchanged(old).decide(logits),
-            fitting.cross_validated(old, evidence, aims, _units(labelled)),
+            fitting.cross_validated(old, evidence, aims, split_units(labelled)),
         )
     )
 

@@ -25,6 +25,7 @@ MOVED_ADVICE = "If the data has moved, give its new place with --data."
 class Audit:
     by_attribute: dict[str, Noise]
     overall: Noise
+    disputed: int
     missing: list[Path]  # images that are no longer there
 
 
@@ -46,7 +47,7 @@ def audit(folder: Path, out: Path, data: Sequence[Path], limit: int, progress: P
     write_atomically(out / SUSPECTS_FILE, listing)
     write_atomically(out / REVIEW_FILE, page)
     by_attribute = dict(zip(attributes, noise_by_attribute(evidence), strict=True))
-    return Audit(by_attribute, overall_noise(evidence), missing)
+    return Audit(by_attribute, overall_noise(evidence), len(ranked), missing)
 
 
 def _read_finished_run(folder: Path) -> tuple[Run, Evidence]:

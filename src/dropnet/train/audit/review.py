@@ -50,8 +50,8 @@ def review_page(
             "attributes": len(attributes),
         },
     }
-    total = int(evidence.suspects.sum())
-    return render_page("train/audit/review.html", name=name, review=review, total=total)
+    counts = {"total": int(evidence.disputed.sum()), "likely": int(evidence.suspects.sum())}
+    return render_page("train/audit/review.html", name=name, review=review, **counts)
 
 
 def _suspect(evidence: Evidence, row: int, column: int, rivals: list[int]) -> dict[str, object]:

@@ -1,4 +1,4 @@
-"""The suspect labels, most doubted first."""
+"""The disputed labels, most doubted first."""
 
 import csv
 import io
@@ -15,9 +15,9 @@ _HEADER = ("image", "identity", "split", "attribute", "given", "proposed", "doub
 
 
 def rank_suspects(evidence: Evidence) -> Indices:
-    """[S, 2]: each suspect's row and column."""
-    suspects = evidence.suspects
-    return np.argwhere(suspects)[np.argsort(-evidence.doubts[suspects], kind="stable")]
+    """[S, 2]: each disputed label's row and column."""
+    disputed = evidence.disputed
+    return np.argwhere(disputed)[np.argsort(-evidence.doubts[disputed], kind="stable")]
 
 
 def suspects_csv(evidence: Evidence, attributes: Sequence[str], ranked: Indices) -> bytes:

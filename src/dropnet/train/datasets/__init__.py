@@ -15,7 +15,7 @@ from dropnet.train.datasets.reid_layout import has_crops
 from dropnet.train.datasets.sheet import read_rows
 from dropnet.train.datasets.table_folder import joined, tables_by_part
 
-__all__ = ["DataSet", "LabelledCrops", "part_to_test", "read_data_set", "read_test_crops"]
+__all__ = ["DataSet", "LabelledCrops", "part_to_test", "read_data_set"]
 
 
 class _Layout(Protocol):
@@ -40,10 +40,6 @@ def read_data_set(path: Path) -> DataSet:
     else:
         data = _read_table(path)
     return replace(data, path=path)
-
-
-def read_test_crops(paths: Sequence[Path]) -> LabelledCrops:
-    return merge([part_to_test(read_data_set(path)) for path in paths])
 
 
 def part_to_test(data: DataSet) -> LabelledCrops:

@@ -50,7 +50,7 @@ def _sides(crops: LabelledCrops, held_out: Decisions) -> tuple[LabelledCrops, La
 
 
 def _held_out(crops: LabelledCrops, share: float, seed: int) -> Decisions:
-    units = _units(crops)
+    units = split_units(crops)
     distinct = np.unique(units)
     if len(distinct) < 2:
         raise DropnetError(
@@ -61,7 +61,7 @@ def _held_out(crops: LabelledCrops, share: float, seed: int) -> Decisions:
     return np.isin(units, np.random.default_rng(seed).choice(distinct, count, replace=False))
 
 
-def _units(crops: LabelledCrops) -> Indices:
+def split_units(crops: LabelledCrops) -> Indices:
     """What stays together: a person, or else a block of neighbouring names."""
     units = crops.people()
     anonymous = [row for row, identity in enumerate(crops.identities) if not identity]

@@ -1,0 +1,71 @@
+"""After the last epoch: fits scores and thresholds, and writes what the run leaves."""
+
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+from rich.progress import Progress
+
+from dropnet.calibration import fit_calibration, fit_thresholds, positive_rates
+from dropnet.evaluation import evaluate
+from dropnet.metrics import METRIC_TITLES, percent_text
+from dropnet.thresholds import rules_by_set
+from dropnet.train import run_folder
+from dropnet.train.checkpoint import TrainingState, write_weights
+from dropnet.train.datasets import LabelledCrops
+from dropnet.train.epoch_end import Examples, judge_labels, log_odds
+from dropnet.train.evidence import Evidence, write_evidence
+from dropnet.train.report import write_report
+from dropnet.train.run_folder import Outcome, Run, Samples
+
+_TRAINING_SAMPLES = 1024
+_VALIDATION_SAMPLES = 4096
+
+
+def finish(
+    run: Run,
+    state: TrainingState,
+    parts: tuple[LabelledCrops, LabelledCrops],
+    examples: tuple[Examples, Examples],
+    folder: Path,
+    progress: Progress,
+) -> Run:
+    """Each pair is training, then validation."""
+    training, validation = examples
+    seen, unseen = (state.kept.predict(part.crops) for part in examples)
+    over_epochs = np.nanmean([log_odds(state, seen), state.tallies.log_odds.cpu().numpy()], axis=0)
+    judged = judge_labels(run.recipe, training, over_epochs, validation, log_odds(state, unseen))
+
+    truth, names = judged[1].truth, run.vocabulary.attributes
+    calibration = fit_calibration(unseen, truth, validation.people)
+    scores = calibration.scores(unseen)
+    fitted = fit_thresholds(scores, truth, validation.people, positive_rates(judged[0].truth))
+    thresholds = {key: dict(zip(names, values, strict=True)) for key, values in fitted.items()}
+    outcome = Outcome(tuple(state.history), calibration, thresholds, int(state.tallies.kept_epoch))
+    run = replace(run, outcome=outcome)
+
+    labels = np.concatenate([training.labels, validation.labels])
+    evidence = Evidence(
+        paths=[path.absolute() for part in parts for path in part.paths],
+        identities=[identity for part in parts for identity in part.identities],
+        held_out=np.arange(len(labels)) >= len(seen),
+        labels=labels,
+        scores=np.concatenate([calibration.scores(seen), scores], dtype=np.float32),
+        doubts=np.abs(np.concatenate([part.truth for part in judged]) - labels),
+        times_dropped=np.pad(state.tallies.times_dropped.cpu().numpy(), ((0, len(unseen)), (0, 0))),
+    )
+    sample = validation.sample(_VALIDATION_SAMPLES)
+    samples = Samples(training.sample(_TRAINING_SAMPLES).crops, sample.crops, sample.labels)
+    write_weights(folder, state.kept)
+    run_folder.write_samples(folder, samples)
+    write_evidence(folder, evidence)
+    report = write_report(folder, run, evidence)
+    run_folder.write_run(folder, run)  # Last, since it marks the run as finished.
+
+    means = evaluate(scores, validation.labels, rules_by_set(run.vocabulary, thresholds)).means
+    figures = (f"{title} {percent_text(means[key][key])}" for key, title in METRIC_TITLES.items())
+    progress.console.print(
+        f"Kept epoch {outcome.kept_epoch}. On the validation labels: {', '.join(figures)}.\n"
+        f"An estimated {np.nanmean(evidence.doubts):.1%} of all labels are wrong. See {report}"
+    )
+    return run

@@ -1,0 +1,90 @@
+import numpy as np
+import pytest
+from scipy.special import expit, logit
+
+from dropnet.calibration import fit_thresholds, positive_rates
+from dropnet.train.judgement import Observed, judge
+from dropnet.train.label_noise import fit_noise
+
+PRIORS = np.array([0.5, 0.4, 0.3, 0.2, 0.1, 0.05])
+
+
+def world(crops, seed, views=1, skill=3.0, false_yes=0.0, false_no=0.0):
+    """The truth, and what is observed: the logits of its true chances, and noisy labels."""
+    draws = np.random.default_rng(seed)
+    people = np.arange(crops) // views
+    truth = (draws.random((crops, len(PRIORS))) < PRIORS)[people]
+    logits = skill * draws.normal(skill * (truth - 0.5)) + logit(PRIORS)
+    flips = draws.random(truth.shape) < np.where(truth, false_no, false_yes)
+    return truth, Observed(logits, (truth ^ flips).astype(np.float32), people)
+
+
+@pytest.mark.parametrize(("false_yes", "false_no"), [(0, 0), (0.2, 0.2), (0, 0.3), (0.35, 0.1)])
+def test_the_two_rates_are_recovered(false_yes, false_no):
+    _, seen = world(6000, 0, false_yes=false_yes, false_no=false_no)
+    model = fit_noise(seen.logits[None] / 2 + 1, seen.labels)
+    assert expit(model.false_yes) == pytest.approx(false_yes, abs=0.03)
+    assert expit(model.false_no) == pytest.approx(false_no, abs=0.04)
+
+
+def test_a_weak_network_is_not_taken_for_noise():
+    parts = [world(crops, crops, skill=1)[1] for crops in (3000, 300)]
+    for part, judged in zip(parts, judge(*parts, compare_people=True), strict=True):
+        assert (np.abs(judged.truth - part.labels) > 0.5).mean() < 0.005
+
+
+def test_unknown_labels_stay_unknown_and_an_unlabelled_attribute_does_no_harm():
+    parts = [world(600, seed, views=4, false_yes=0.2)[1] for seed in (0, 1)]
+    for part in parts:
+        part.labels[::3, 0] = part.labels[:, 1] = np.nan
+    for part, judged in zip(parts, judge(*parts, compare_people=True), strict=True):
+        assert (np.isnan(judged.truth) == np.isnan(part.labels)).all()
+
+
+def test_labels_that_the_network_has_partly_memorised_are_still_found():
+    (truth, seen), (_, unseen) = (
+        world(6000, seed, skill=2, false_yes=0.2, false_no=0.2) for seed in (0, 1)
+    )
+    leaning = Observed(seen.logits + (2 * seen.labels - 1), seen.labels, seen.people)
+    judged, _ = judge(leaning, unseen, compare_people=False)
+    best = seen.logits + (2 * seen.labels - 1) * np.log(0.8 / 0.2) > 0
+    assert np.abs(judged.truth - seen.labels).mean() == pytest.approx(0.2, abs=0.025)
+    assert ((judged.truth > 0.5) == truth).mean() > (best == truth).mean() - 0.005
+
+
+def test_a_persons_other_crops_find_slips_that_a_weak_network_cannot():
+    (truth, seen), (_, unseen) = (
+        world(2400, seed, views=12, skill=1, false_yes=0.15, false_no=0.15) for seed in (0, 1)
+    )
+    together, alone = (judge(seen, unseen, compare)[0].truth > 0.5 for compare in (True, False))
+    assert (together != truth).mean() < 0.02 < 0.08 < (alone != truth).mean()
+
+
+def test_an_attribute_that_changes_from_crop_to_crop_is_not_outvoted():
+    parts = []
+    for seed in (0, 1):
+        _, part = world(2400, seed, views=12, skill=1, false_yes=0.15, false_no=0.15)
+        _, passing = world(2400, seed + 2, skill=0.1)
+        part.logits[:, 4], part.labels[:, 4] = passing.logits[:, 4], passing.labels[:, 4]
+        parts.append(part)
+    testimony = judge(*parts, compare_people=True)[0].testimony[:, 4]
+    assert ((testimony > 0) == parts[0].labels[:, 4]).all()
+
+
+def test_a_whole_person_who_is_labelled_wrong_is_still_doubted():
+    (truth, seen), (_, unseen) = (world(4000, seed, views=8) for seed in (0, 1))
+    for part in (seen, unseen):
+        wrong = part.people % 10 == 0
+        part.labels[wrong] = 1 - part.labels[wrong]
+    judged, _ = judge(seen, unseen, compare_people=True)
+    assert ((judged.truth > 0.5) == truth)[seen.people % 10 == 0].mean() > 0.8
+
+
+def test_thresholds_from_judged_labels_are_those_of_the_truth():
+    truth, seen = world(8000, 0, skill=2, false_yes=0.2, false_no=0.2)
+    _, judged = judge(seen, seen, compare_people=False)
+    of_truth, of_judged, of_labels = (
+        np.array(fit_thresholds(expit(seen.logits), y, seen.people, positive_rates(y))["f1"])
+        for y in (truth.astype(np.float32), judged.truth, seen.labels)
+    )
+    assert np.abs(of_judged - of_truth).max() < 0.1 < np.abs(of_labels - of_truth).max()
