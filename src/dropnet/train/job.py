@@ -75,13 +75,7 @@ def train(
         seen, held_out = _examples(run, training, validation, folder, progress)
         team.wait_for_all()
         state = _starting_state(run, network, seen, held_out, checkpoint, team)
-        start = (
-            f"Resuming at step {state.step:,}" if state.step else f"Training {run.recipe.backbone}"
-        )
-        where = "CUDA, with mixed precision" if team.device.type == "cuda" else "the CPU"
-        progress.console.print(
-            f"{start} on {where}" + f", in {team.size} processes" * (team.size > 1) + "."
-        )
+        progress.console.print(_starting_line(run, state))
         fit(state, run.recipe, seen, held_out, checkpoint, progress)
         run = finish(run, state, (training, validation), (seen, held_out), folder, progress)
         del seen, held_out  # Windows cannot delete a mapped file.
@@ -192,3 +186,10 @@ def _starting_state(
     if resuming:
         state.restore(checkpoint)
     return state
+
+
+def _starting_line(run: Run, state: TrainingState) -> str:
+    start = f"Resuming at step {state.step:,}" if state.step else f"Training {run.recipe.backbone}"
+    where = "CUDA, with mixed precision" if state.team.device.type == "cuda" else "the CPU"
+    processes = f", in {state.team.size} processes" if state.team.size > 1 else ""
+    return f"{start} on {where}{processes}."

@@ -1,6 +1,5 @@
 """Reads labelled crops, in each of the layouts that we know."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
@@ -9,7 +8,7 @@ from dropnet.errors import DropnetError
 from dropnet.train.datasets import celeba, lfwa, maad_face, pa100k, paddle_list, peta, table, upar
 from dropnet.train.datasets.duke import DUKE
 from dropnet.train.datasets.grid import arrange
-from dropnet.train.datasets.labelled import DataSet, LabelledCrops, merge
+from dropnet.train.datasets.labelled import DataSet, LabelledCrops
 from dropnet.train.datasets.market1501 import MARKET
 from dropnet.train.datasets.reid_layout import has_crops
 from dropnet.train.datasets.sheet import read_rows
