@@ -51,3 +51,31 @@ def tiny_model(tiny_run):
     done = dropnet("export", tiny_run, "--out", model)
     assert done.returncode == 0, done.stderr
     return model
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    from playwright.sync_api import sync_playwright  # Here, so that other tests run without it.
+
+    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("The pages' tests need chromium on PATH.")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-quic"])
+
+
+@pytest.fixture
+def open_file(chromium):
+    """Opens a page, and fails the test if it reports an error or loads anything else."""
+    faults = []
+    with chromium.new_context(offline=True) as context:
+        context.on("weberror", lambda raised: faults.append(raised.error))
+        context.on("console", lambda line: faults.append(line.text))
+
+        def open_file(path):
+            page = context.new_page()
+            page.on("request", lambda asked: asked.url == path.as_uri() or faults.append(asked.url))
+            page.goto(path.as_uri())
+            return page
+
+        yield open_file
+    assert faults == []

@@ -1,14 +1,11 @@
 import json
 import os
-import shutil
 import subprocess
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from support import PEOPLE
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="The page's tests need chromium on PATH.")
 expect.set_options(timeout=20_000)
 
 CROP = PEOPLE[0].read_bytes()
@@ -16,16 +13,10 @@ KEY = "a-key-for-these-tests"
 MARKUP = '<img src=x onerror=alert(1)> it\'s $(touch made) & "é" 100%'
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-quic"])
-
-
 @pytest.fixture
-def visit(browser):
+def visit(chromium):
     """Opens a page, and fails the test if it raises an error or asks another origin."""
-    context = browser.new_context(permissions=["clipboard-read"])
+    context = chromium.new_context(permissions=["clipboard-read"])
     faults = []
 
     def visit(service, path="/"):

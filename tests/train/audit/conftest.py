@@ -1,9 +1,6 @@
-import shutil
-
 import numpy as np
 import pytest
 from PIL import Image
-from playwright.sync_api import sync_playwright
 
 from dropnet.calibration import Calibration
 from dropnet.spec import THRESHOLD_SETS, DataSource, InputSize, Provenance, Vocabulary
@@ -53,29 +50,3 @@ def make_run(tmp_path):
         return folder, run, evidence
 
     return make_run
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("The pages' tests need chromium on PATH.")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
-
-
-@pytest.fixture
-def open_file(chromium):
-    """Opens a page, and fails the test if it reports an error or loads anything else."""
-    faults = []
-    with chromium.new_context(offline=True) as context:
-        context.on("weberror", lambda raised: faults.append(raised.error))
-        context.on("console", lambda line: faults.append(line.text))
-
-        def open_file(path):
-            page = context.new_page()
-            page.on("request", lambda asked: asked.url == path.as_uri() or faults.append(asked.url))
-            page.goto(path.as_uri())
-            return page
-
-        yield open_file
-    assert faults == []
