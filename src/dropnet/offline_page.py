@@ -7,6 +7,7 @@ from pathlib import Path
 import jinja2
 from PIL import Image
 
+from dropnet.arrays import Pixels
 from dropnet.errors import ImageError
 from dropnet.images import decode
 
@@ -37,9 +38,13 @@ def is_generated(page: Path) -> bool:
 def thumbnail(path: Path) -> str | None:
     """The image as a small JPEG in a data URI. None if it cannot be read."""
     try:
-        image = Image.fromarray(decode(path))
+        return thumbnail_of(decode(path))
     except ImageError:
         return None
+
+
+def thumbnail_of(pixels: Pixels) -> str:
+    image = Image.fromarray(pixels)
     image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
     encoded = io.BytesIO()
     image.save(encoded, "JPEG", quality=85, optimize=True)

@@ -1,18 +1,74 @@
 """The picture that a record is about."""
 
+from collections.abc import Callable, Iterator, Sequence
+
 from dropnet.arrays import Pixels
 from dropnet.boxes import Box, cut
+from dropnet.errors import ImageError
 from dropnet.extras import needs_extra
 from dropnet.images import decode
 from dropnet.results import Result
 
+# In these a seek seldom misses. When it does, `frame_at` decodes from the start.
+_SEEKABLE = (".mp4", ".m4v", ".mov", ".mkv", ".webm")
+_FRAMES_PER_SEEK = 125  # half the usual distance between key frames
+
+_Moment = tuple[int, float] | None  # a frame's number and time, or None for a still image
+
 
 def crop_of(result: Result) -> Pixels:
     """Its image, the box in it, or a track's best crop. Raises `ImageError`."""
-    if result.frame is None or result.time is None:
-        pixels = decode(result.source)
-    else:
-        with needs_extra("video"):
-            from dropnet.video import frame_at
-        pixels = frame_at(result.source, result.frame, result.time)
-    return cut(pixels, Box(*result.box))[0] if result.box else pixels
+    ((_, crop),) = crops_of([result])
+    if isinstance(crop, ImageError):
+        raise crop
+    return crop
+
+
+def crops_of(results: Sequence[Result]) -> Iterator[tuple[int, Pixels | ImageError]]:
+    """Each result's index and crop, with one decoding of each image. A video's frames come from
+    one pass through it, or from seeks if they are far apart.
+    """
+    wanted: dict[str, dict[_Moment, list[int]]] = {}
+    for index, result in enumerate(results):
+        moment = (
+            None if result.frame is None or result.time is None else (result.frame, result.time)
+        )
+        wanted.setdefault(result.source, {}).setdefault(moment, []).append(index)
+    for source, indices in wanted.items():
+        for moment, picture in _pictures(source, list(indices)):
+            for index in indices[moment]:
+                yield index, _or_error(_cut_out, picture, results[index].box)
+
+
+def _cut_out(picture: Pixels | ImageError, box: list[int] | None) -> Pixels:
+    if isinstance(picture, ImageError):
+        raise picture
+    return cut(picture, Box(*box))[0] if box else picture
+
+
+def _pictures(source: str, moments: list[_Moment]) -> Iterator[tuple[_Moment, Pixels | ImageError]]:
+    if None in moments:
+        yield None, _or_error(decode, source)
+    waiting = sorted(filter(None, moments), reverse=True)
+    if not waiting:
+        return
+    with needs_extra("video"):
+        from dropnet.video import Video, frame_at, no_such_frame
+    far_apart = waiting[0][0] > _FRAMES_PER_SEEK * len(waiting)
+    if len(waiting) == 1 or (far_apart and source.lower().endswith(_SEEKABLE)):
+        yield from ((moment, _or_error(frame_at, source, *moment)) for moment in waiting)
+        return
+    video = Video(source)
+    for frame in video:
+        while waiting and (number := waiting[-1][0]) <= frame.number:
+            yield waiting.pop(), frame.pixels() if number == frame.number else no_such_frame(number)
+        if not waiting:
+            return
+    yield from ((moment, video.error or no_such_frame(moment[0])) for moment in waiting)
+
+
+def _or_error(read: Callable[..., Pixels], *arguments: object) -> Pixels | ImageError:
+    try:
+        return read(*arguments)
+    except ImageError as error:
+        return error

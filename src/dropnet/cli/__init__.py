@@ -15,6 +15,7 @@ from dropnet.cli.deploy import deepstream, triton
 from dropnet.cli.engine import engine
 from dropnet.cli.evaluate import evaluate
 from dropnet.cli.export import export
+from dropnet.cli.find import find
 from dropnet.cli.info import info
 from dropnet.cli.serve import serve
 from dropnet.cli.tag import tag
@@ -23,6 +24,7 @@ from dropnet.errors import CheckFailed, DropnetError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(tag)
+app.command()(find)
 app.command()(serve)
 app.command()(train)
 app.command()(audit)

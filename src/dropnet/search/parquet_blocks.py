@@ -1,0 +1,50 @@
+"""Reads Parquet results."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from dropnet.errors import DropnetError
+from dropnet.results import Result
+from dropnet.search.block import BLOCK_BYTES, Block, check_names, check_scores
+
+_ROWS_IN_BLOCK = 8192
+
+
+def read(path: Path, names: Sequence[str]) -> Iterator[Block]:
+    with path.open("rb") as file:
+        try:
+            parquet = pq.ParquetFile(file, buffer_size=BLOCK_BYTES, pre_buffer=False)
+            check_names(names, [field.name for field in parquet.schema_arrow.field("scores").type])
+            first = 1
+            for batch in parquet.iter_batches(_ROWS_IN_BLOCK, use_threads=False):
+                block = _block(batch, names)
+                check_scores(block, f"{path}, row", first)
+                yield block
+                first += len(batch)
+        except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
+            raise DropnetError(
+                f"{path} is damaged, or is no Parquet file from dropnet tag ({error})."
+            ) from error
+
+
+def _block(batch: Any, names: Sequence[str]) -> Block:
+    sources, tags = batch["source"], batch["tags"]
+    left_out = pc.or_(batch["withheld"].is_valid(), batch["error"].is_valid())
+    words, owners = pc.list_flatten(tags), pc.list_parent_indices(tags)
+    tagged = {name: np.zeros(len(batch), bool) for name in names}
+    for name in names:
+        tagged[name][owners.filter(pc.equal(words, name))] = True
+    return Block(
+        np.array(pc.and_not(tags.is_valid(), left_out)),
+        tagged,
+        {name: np.array(pc.struct_field(batch["scores"], [name])) for name in names},
+        lambda rows: sources.take(rows).to_pylist(),
+        lambda rows: msgspec.convert(batch.take(rows).to_pylist(), list[Result], strict=False),
+    )

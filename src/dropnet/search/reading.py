@@ -1,0 +1,25 @@
+"""Reads a result file in blocks, so that memory does not grow with its length."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from dropnet.errors import DropnetError
+from dropnet.outputs.ledger import ledger_path
+from dropnet.search.block import Block
+
+
+def read_blocks(path: Path, names: Sequence[str]) -> Iterator[Block]:
+    """`names` are the attributes whose tags and scores are needed."""
+    if not path.exists() and ledger_path(path).exists():
+        raise DropnetError(
+            f"There is no {path}, only its progress file. Parquet appears when the job ends: "
+            "wait for dropnet tag, or repeat its command."
+        )
+    match path.suffix.lower():
+        case ".csv" | ".tsv":
+            from dropnet.search.csv_blocks import read
+        case ".parquet":
+            from dropnet.search.parquet_blocks import read
+        case _:  # What `dropnet tag` printed may have been saved under any name.
+            from dropnet.search.json_blocks import read
+    return read(path, names)

@@ -1,0 +1,50 @@
+"""Finds the files that records name. A relative source starts where `dropnet tag` ran."""
+
+# A million paths may pass through here, and a Path object costs more than the rest of a search.
+# ruff: noqa: PTH113, PTH117, PTH118, PTH121
+
+import os
+import re
+from collections.abc import Iterable
+from itertools import islice
+from pathlib import Path
+
+from dropnet.errors import DropnetError
+
+ADVICE = "Give --from with the folder in which dropnet tag ran."
+_SAMPLE = 200
+_ESCAPED_BYTE = re.compile(rb"\\x([89a-f][0-9a-f])")
+
+
+def path_of(source: str, start: str) -> str:
+    """The source as a path from the current folder, which no program takes for an option."""
+    path = os.path.join(start, source) if start else source
+    if "\\x" in source and not os.path.lexists(path):  # Undoes `files.path_text`.
+        name = _ESCAPED_BYTE.sub(lambda byte: bytes([int(byte[1], 16)]), source.encode())
+        path = os.path.join(start, os.fsdecode(name))
+    return "./" + path if path.startswith("-") else path
+
+
+def find_start(results: Path, sources: Iterable[str]) -> str:
+    """The folder that holds the sources: the current one (""), or one that holds `results`."""
+    sample = [source for source in islice(sources, _SAMPLE) if not os.path.isabs(source)]
+
+    def held_by(start: str) -> set[str]:
+        return {source for source in sample if os.path.isfile(path_of(source, start))}
+
+    beside = next(filter(held_by, map(_from_here, results.resolve().parents)), "")
+    held_here, held_beside = held_by(""), held_by(beside)
+    for source in sorted(held_here & held_beside):
+        if not os.path.samefile(path_of(source, ""), path_of(source, beside)):
+            raise DropnetError(f"There is a {source} here, and another in {beside}. {ADVICE}")
+    return beside if len(held_beside) > len(held_here) else ""
+
+
+def first_missing(paths: Iterable[str]) -> str | None:
+    """Looks at the first few only."""
+    return next((path for path in islice(paths, _SAMPLE) if not os.path.isfile(path)), None)
+
+
+def _from_here(folder: Path) -> str:
+    here = Path.cwd()
+    return str(folder.relative_to(here) if folder.is_relative_to(here) else folder)

@@ -1,0 +1,67 @@
+import sys
+from pathlib import Path
+from subprocess import CompletedProcess
+
+import pytest
+from PIL import Image
+
+from dropnet.cli import main
+from dropnet.outputs import open_result_file
+from dropnet.results import Reason, Result
+
+NAMES = ("hat", "backpack", "upper_red")
+
+
+def record(source, hat=0.1, backpack=0.1, upper_red=0.1, **place):
+    """A score of 0.5 or more is a tag."""
+    scores = dict(zip(NAMES, (hat, backpack, upper_red), strict=True))
+    vector = [int(score >= 0.5) for score in scores.values()]
+    return Result(source, [name for name in NAMES if scores[name] >= 0.5], vector, scores, **place)
+
+
+def write_results(name, results):
+    with open_result_file(Path(name), NAMES, {"job": 1}, has_boxes=True) as file:
+        file.ledger.add(file.encode(results))
+    return Path(name)
+
+
+@pytest.fixture(name="record")
+def _record():
+    return record
+
+
+@pytest.fixture(name="write_results")
+def _write_results(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return write_results
+
+
+@pytest.fixture
+def street(write_results):
+    """For `upper_red backpack --not hat`, c scores 0.576, a 0.486 and d 0.4455."""
+    for name in "abcdef":
+        Image.new("RGB", (16, 32), "red").save(f"{name}.png")
+    return [
+        record("a.png", 0.4, 0.9, 0.9),
+        record("b.png", 0.6, 1.0, 1.0),
+        Result("broken.png", error=Reason("unreadable_image", 'It is "cut off".')),
+        record("c.png", 0.1, 0.8, 0.8),
+        Result("f.png", [], [0, 0, 0], dict.fromkeys(NAMES, 0.9), Reason("too_small", "Small.")),
+        Result("empty.png", withheld=Reason("nothing_detected", "Nobody, é.")),
+        record("d.png", 0.1, 0.5, 0.99),
+        record("e.png", 0.00004, 0.49, 1.0),
+    ]
+
+
+@pytest.fixture
+def find(monkeypatch, capfdbinary):
+    """Runs the command in this process, which saves a second each time."""
+
+    def find(*arguments):
+        monkeypatch.setattr(sys, "argv", ["dropnet", "find", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        out, err = (text.decode(errors="surrogateescape") for text in capfdbinary.readouterr())
+        return CompletedProcess(arguments, stopped.value.code, out, err)
+
+    return find
