@@ -17,6 +17,7 @@ from dropnet.images import MAX_PIXELS
 _CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf"
 _USUAL_RATE = 25
 _MISSING_SECONDS = 1
+_SEEK_LEAD = 1  # seconds. A frame may be stored after the key frame that is shown after it.
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,8 @@ def frame_at(path: str, number: int, time: float) -> Pixels:
     with suppress(av.FFmpegError, OSError, ValueError), _opened(path) as (container, stream):
         # AVI stores no times, so FFmpeg's are wrong where frames are stored out of order.
         if stream.time_base and not (container.format.name == "avi" and stream.has_b_frames):
-            container.seek((stream.start_time or 0) + int(time / stream.time_base), stream=stream)
+            start = int(max(time - _SEEK_LEAD, 0) / stream.time_base)
+            container.seek((stream.start_time or 0) + start, stream=stream)
             for picture in container.decode(stream):
                 stated = _time_of(picture, stream)
                 if stated is None or round(stated, 3) > time:

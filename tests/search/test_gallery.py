@@ -65,7 +65,7 @@ def test_a_video_is_not_decoded_from_its_start_for_each_crop(
 ):
     path = str(tmp_path / name)
     with av.open(path, "w") as file:
-        stream = file.add_stream("libx264", 10, {"bf": "2"}, width=32, height=32)
+        stream = file.add_stream("mpeg4", 10, {"bf": "2"}, width=32, height=32)
         for number in range(1, 21):
             pixels = np.full((32, 32, 3), 10 * number, np.uint8)
             file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
@@ -74,7 +74,7 @@ def test_a_video_is_not_decoded_from_its_start_for_each_crop(
     started, start = [], video.Video.__iter__
     monkeypatch.setattr(video.Video, "__iter__", lambda self: started.append(1) or start(self))
     monkeypatch.setattr(record_crops, "_FRAMES_PER_SEEK", 2)
-    numbers = [18, 3, 18, 11]
+    numbers = [18, 3, 18, 12]
     crops = dict(crops_of([record(path, frame=n, time=frames[n].time) for n in numbers]))
     assert all(np.array_equal(crops[i], frames[n].pixels()) for i, n in enumerate(numbers))
     assert len(started) == passes
