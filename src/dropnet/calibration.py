@@ -32,6 +32,10 @@ class Calibration(Struct, frozen=True):
     def scores(self, logits: Floats) -> Scores:
         return _sigmoid(logits * np.array(self.slopes) + np.array(self.offsets))
 
+    def after_shift(self, shifts: Floats) -> "Calibration":
+        """Gives for logits what this gives for logits + shifts."""
+        return Calibration(self.slopes, tuple((shifts * self.slopes + self.offsets).tolist()))
+
 
 def fit_calibration(logits: Floats, labels: Labels, people: Indices) -> Calibration:
     """logits: [N, A]. people: [N], equal for the crops of one person."""

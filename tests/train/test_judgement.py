@@ -9,12 +9,12 @@ from dropnet.train.label_noise import fit_noise
 PRIORS = np.array([0.5, 0.4, 0.3, 0.2, 0.1, 0.05])
 
 
-def world(crops, seed, views=1, skill=3.0, false_yes=0.0, false_no=0.0):
+def world(crops, seed, views=1, skill=3.0, false_yes=0.0, false_no=0.0, priors=PRIORS):
     """The truth, and what is observed: the logits of its true chances, and noisy labels."""
     draws = np.random.default_rng(seed)
     people = np.arange(crops) // views
-    truth = (draws.random((crops, len(PRIORS))) < PRIORS)[people]
-    logits = skill * draws.normal(skill * (truth - 0.5)) + logit(PRIORS)
+    truth = (draws.random((crops, len(priors))) < priors)[people]
+    logits = skill * draws.normal(skill * (truth - 0.5)) + logit(priors)
     flips = draws.random(truth.shape) < np.where(truth, false_no, false_yes)
     return truth, Observed(logits, (truth ^ flips).astype(np.float32), people)
 
@@ -88,3 +88,20 @@ def test_thresholds_from_judged_labels_are_those_of_the_truth():
         for y in (truth.astype(np.float32), judged.truth, seen.labels)
     )
     assert np.abs(of_judged - of_truth).max() < 0.1 < np.abs(of_labels - of_truth).max()
+
+
+@pytest.mark.parametrize("seed", [0, 10, 20])
+def test_on_clean_labels_a_rare_and_hard_attribute_keeps_its_yeses(seed):
+    priors = np.array([0.5, 0.4, 0.3, 0.3, 0.2, 0.2, 0.1, 0.03, 0.01])
+    skill = np.array([3] * 7 + [1.5] * 2)
+    parts = [world(n, seed + i, skill=skill, priors=priors)[1] for i, n in enumerate((3000, 333))]
+    for part, judged in zip(parts, judge(*parts, compare_people=True), strict=True):
+        assert (judged.truth.sum(axis=0) >= 0.85 * part.labels.sum(axis=0)).all()
+
+
+def test_a_placeholder_identity_overrules_no_label():
+    parts = [world(3000, seed, views=6, skill=2)[1] for seed in (0, 1)]
+    for part in parts:
+        part.people[:600] = 0
+    testimony = judge(*parts, compare_people=True)[0].testimony
+    assert ((testimony > 0) == parts[0].labels).all()

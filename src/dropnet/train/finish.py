@@ -37,7 +37,9 @@ def finish(
     judged = judge_labels(run.recipe, training, over_epochs, validation, log_odds(state, unseen))
 
     truth, names = judged[1].truth, run.vocabulary.attributes
-    calibration = fit_calibration(unseen, truth, validation.people)
+    # Without the loss's lean, which the pull toward a shared fit would keep in rare attributes.
+    upright = fit_calibration(log_odds(state, unseen), truth, validation.people)
+    calibration = upright.after_shift(log_odds(state, np.zeros_like(unseen[:1]))[0])
     scores = calibration.scores(unseen)
     fitted = fit_thresholds(scores, truth, validation.people, positive_rates(judged[0].truth))
     thresholds = {key: dict(zip(names, values, strict=True)) for key, values in fitted.items()}

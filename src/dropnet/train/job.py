@@ -133,8 +133,8 @@ def _plan(recipe: Recipe, training: LabelledCrops, validation: LabelledCrops) ->
     if recipe.start_from:
         provenance = fine_tuning.inherited(provenance, ModelFolder.open(recipe.start_from))
     size = recipe.input_size or cache.usual_input_size(training.paths)
-    version = run_folder.FORMAT_VERSION
-    return Run(version, recipe, training.vocabulary, size, provenance, digest.hexdigest())
+    version, names, sources = run_folder.FORMAT_VERSION, training.vocabulary, training.sources
+    return Run(version, recipe, names, size, provenance, digest.hexdigest(), label_sources=sources)
 
 
 def _check_same(folder: Path, earlier: Run, run: Run) -> None:

@@ -9,12 +9,15 @@ from scipy.stats import rankdata
 
 from dropnet.arrays import Floats, Indices, Labels
 from dropnet.calibration import logit, positive_rates
-from dropnet.train.label_noise import fit_noise
+from dropnet.train.label_noise import NoiseModel, fit_noise
 
 _VOTES_TO_CONVINCE = 4
 _LASTING = 2.0  # The weight of the votes above which an attribute stays with its person.
-_MOST_ECHO = 2.0
+_CROWD = 20  # An identity with this many times the usual crops is a placeholder, such as 0.
+_MOST_ECHO = 2.0  # in logits
+_ECHO_PER_NOISE = 12  # With little noise, much echo would condemn a weak attribute's true yeses.
 _ECHO_STEPS = 6
+_ECHO_CROPS = 32_768
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,9 @@ def judge(training: Observed, validation: Observed, compare_people: bool) -> tup
     if compare_people and (outvoted := _outvoted(plain, validation)):
         validation = replace(validation, labels=outvoted[1])
         plain = _without_echo(replace(training, labels=outvoted[0]), validation)
-    return _judged(plain), _judged(_by_rank(validation))
+    seen = fit_noise(plain.logits[None], plain.labels)
+    unseen = fit_noise(validation.logits[None], validation.labels, rates_of=seen)
+    return _judged(plain, seen), _judged(validation, unseen)
 
 
 def _outvoted(*parts: Observed) -> list[Labels]:
@@ -66,7 +71,9 @@ def _votes(part: Observed) -> Floats:
     signs = np.nan_to_num(2 * part.labels - 1)
     totals = np.zeros((part.people.max() + 1, signs.shape[1]), np.float32)
     np.add.at(totals, part.people, signs)
-    return np.tanh((totals[part.people] - signs) / _VOTES_TO_CONVINCE)
+    sizes = np.bincount(part.people)
+    one_person = (sizes <= _CROWD * np.median(sizes[sizes > 0]))[part.people, None]
+    return cast(Floats, one_person * np.tanh((totals[part.people] - signs) / _VOTES_TO_CONVINCE))
 
 
 def _without_echo(training: Observed, validation: Observed) -> Observed:
@@ -74,20 +81,23 @@ def _without_echo(training: Observed, validation: Observed) -> Observed:
 
     This takes lean off the logits until they show as much noise as those of unseen crops.
     """
-    expected, signs = _wrong_shares(_by_rank(validation)), np.nan_to_num(2 * training.labels - 1)
+    expected = _wrong_shares(_by_rank(validation))
+    rows = slice(None, None, len(training.labels) // _ECHO_CROPS + 1)
+    sample = Observed(training.logits[rows], training.labels[rows], training.people[rows])
 
-    def without(echo: float) -> Observed:
-        return replace(training, logits=training.logits - echo * signs)
+    def without(echo: float, part: Observed) -> Observed:
+        return replace(part, logits=part.logits - echo * np.nan_to_num(2 * part.labels - 1))
 
     def excess(echo: float) -> float:
-        return float(np.nansum(_wrong_shares(without(echo)) - expected))
+        return float(np.nansum(_wrong_shares(without(echo, sample)) - expected))
 
-    excesses, low, high = {0.0: excess(0)}, 0.0, _MOST_ECHO
+    excesses, low = {0.0: excess(0)}, 0.0
+    high = min(_ECHO_PER_NOISE * float(np.nanmean(expected)), _MOST_ECHO)
     for _ in range(_ECHO_STEPS if excesses[0] < 0 else 0):
         echo = ((low**0.5 + high**0.5) / 2) ** 2  # Small echoes need the finer steps.
         excesses[echo] = excess(echo)
         low, high = (echo, high) if excesses[echo] < 0 else (low, echo)
-    return without(min(excesses, key=lambda echo: abs(excesses[echo])))
+    return without(min(excesses, key=lambda echo: abs(excesses[echo])), training)
 
 
 def _by_rank(part: Observed) -> Observed:
@@ -103,13 +113,13 @@ def _by_rank(part: Observed) -> Observed:
     return replace(part, logits=logits.astype(np.float32))
 
 
-def _judged(part: Observed) -> Judged:
-    model = fit_noise(part.logits[None], part.labels)
+def _judged(part: Observed, model: NoiseModel) -> Judged:
     return Judged(model.testimony(part.labels), model.truth(part.logits[None], part.labels))
 
 
 def _wrong_shares(part: Observed) -> Floats:
     """By attribute. NaN for one without labels."""
-    wrong = np.abs(_judged(part).truth - part.labels)
+    clues = part.logits[None]
+    wrong = np.abs(fit_noise(clues, part.labels).truth(clues, part.labels) - part.labels)
     with np.errstate(invalid="ignore"):
         return cast(Floats, np.nansum(wrong, axis=0) / (~np.isnan(wrong)).sum(axis=0))

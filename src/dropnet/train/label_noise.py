@@ -69,8 +69,8 @@ class NoiseModel:
         return cast(Floats, -np.log(labels * yes + (1 - labels) * (1 - yes)))
 
 
-def fit_noise(clues: Floats, labels: Labels) -> NoiseModel:
-    """The most probable model, by Fisher scoring."""
+def fit_noise(clues: Floats, labels: Labels, rates_of: NoiseModel | None = None) -> NoiseModel:
+    """The most probable model, by Fisher scoring. It keeps the two rates of `rates_of`."""
     # Attribute by attribute, so that one which few crops label keeps them all.
     shuffled = np.random.default_rng(0).permutation(len(labels))
     rows = shuffled[np.isnan(labels[shuffled]).argsort(axis=0, kind="stable")[:_MOST_CROPS]]
@@ -82,6 +82,11 @@ def fit_noise(clues: Floats, labels: Labels) -> NoiseModel:
     values, usual, lowest, highest = np.repeat(
         [(belief.start, belief.usual, *belief.bounds) for belief in beliefs], attributes, axis=0
     ).T
+    if rates_of:
+        rates = slice(2 * attributes)
+        values[rates] = lowest[rates] = highest[rates] = np.r_[
+            rates_of.false_yes, rates_of.false_no
+        ]
     mean = np.full((attributes, attributes), 1 / attributes)
     prior = np.kron(np.diag([belief.pull for belief in beliefs]), mean / attributes)
     prior += np.kron(np.diag([b.pull_together for b in beliefs]), np.eye(attributes) - mean)

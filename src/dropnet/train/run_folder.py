@@ -11,7 +11,14 @@ from dropnet.arrays import Crops, Labels
 from dropnet.calibration import Calibration
 from dropnet.errors import DropnetError
 from dropnet.files import PARTIAL_SUFFIX, atomic_write, write_atomically
-from dropnet.spec import InputSize, Provenance, Vocabulary, document_bytes, read_document
+from dropnet.spec import (
+    DataSource,
+    InputSize,
+    Provenance,
+    Vocabulary,
+    document_bytes,
+    read_document,
+)
 from dropnet.train.recipe import Recipe
 
 FORMAT_VERSION = 1
@@ -44,6 +51,7 @@ class Run(Struct, frozen=True):
     provenance: Provenance
     data_sha256: str
     outcome: Outcome | None = None  # None until training has ended
+    label_sources: tuple[DataSource, ...] = ()  # The provenance's data also has a starting model's.
 
 
 @dataclass(frozen=True)
