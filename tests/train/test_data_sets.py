@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import h5py
@@ -369,3 +370,51 @@ def test_a_folder_of_several_tables_is_not_guessed_at(tmp_path):
     touch(tmp_path, "labels.csv", "labels (old).xlsx", "~$labels.xlsx")
     with pytest.raises(DropnetError, match=r"tables \(labels \(old\).xlsx, labels.csv\)"):
         read_data_set(tmp_path)
+
+
+def test_upars_own_split_may_share_a_person(tmp_path):
+    for camera, part in enumerate(("train", "test")):
+        names = [f"{person}_c{camera}s1_1.jpg" for person in ("0002", "0000")]
+        touch(tmp_path / "Market1501", *names)
+        rows = (f"Market1501/{name},1" for name in names)
+        (tmp_path / f"{part}.csv").write_text("\n".join(["# image,Gender-Female", *rows]))
+    data = read_data_set(tmp_path)
+    assert data.test.identities == ["Market-1501:0002", ""]
+    assert "share people: 1," in data.notes[-1]
+
+
+def set_in(folder, identities, attribute):
+    crops = crops_of(identities, attribute)
+    return DataSet(replace(crops, paths=[folder / path for path in crops.paths]))
+
+
+def labelled_counts(crops):
+    return (~np.isnan(crops.labels)).sum(axis=0).tolist()
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("official", [False, True])
+@pytest.mark.parametrize("name", [lambda row: "", lambda row: str(row // 2)])
+def test_a_small_set_beside_a_large_one_gets_its_share(name, official, seed):
+    large = set_in("large", [name(row) for row in range(1000)], "hat")
+    small = set_in("small", [name(row) for row in range(40)], "vest")
+    sets = [large, small]
+    if official:
+        sets.append(DataSet(*(set_in(part, [""], "hat").train for part in ("train", "val"))))
+    training, validation = training_and_validation(sets, 0.1, seed)
+    assert labelled_counts(validation) == [100 + official, 4]
+    assert set(training.identities) & set(validation.identities) <= {""}
+
+
+def test_tables_of_neighbouring_frames_share_their_blocks():
+    even = crops_of([""] * 1000).take(np.arange(0, 1000, 2))
+    every = crops_of([""] * 1000, "bag")
+    training, validation = training_and_validation([DataSet(even), DataSet(every)], 0.1, seed=0)
+    assert (len(training), labelled_counts(validation)) == (900, [50, 100])
+    assert (np.diff(sorted(int(path.stem) for path in validation.paths)) > 1).sum() < 5
+
+
+@pytest.mark.parametrize("people", [1, 2])
+def test_many_tiny_sets_give_up_only_their_share(people):
+    sets = [set_in(str(n), [f"{n}.{who}" for who in range(people)], "hat") for n in range(20)]
+    assert len(training_and_validation(sets, 0.1, seed=0)[1]) == 2 * people

@@ -10,6 +10,7 @@ from support import PEOPLE, dropnet
 from dropnet import DropnetError
 from dropnet.spec import DataSource, Vocabulary
 from dropnet.train.datasets import LabelledCrops, part_to_test, read_data_set
+from dropnet.train.datasets.labelled import merge
 from dropnet.train.datasets.split import training_and_validation
 from dropnet.train.datasets.summary import describe
 from dropnet.train.datasets.table_writer import table_rows
@@ -81,6 +82,7 @@ def assert_clean(tmp_path, crops):
         (CLEAN.partition("\n")[2], "needs a header"),
         ("Title\n" + CLEAN.partition("\n")[2], "no name in the header"),
         ("image,hat,bag\n0001,yes,no\n0002.jpg,no,yes", "row 2, column 1: '0001'"),
+        ("image,hat,bag\n0001,t,f\n0002.jpg,f,t", "row 2, column 1: '0001'"),
         (CLEAN.replace("bag\n", "bag\nfile,who,any hat,any bag\n"), "rows 1 and 2"),
         (CLEAN.replace("in/b", '"in/b'), "row 3: .*quotes"),
         ("", "no row with an image"),
@@ -187,6 +189,7 @@ def test_a_track_stands_in_where_the_person_is_blank(tmp_path):
         ({"upper=red": [1, "blue"]}, "row 3, column 'upper=red': 'blue'"),
         ({"upper": ["red", "blue"], "Upper Red": [1, 0]}, "two columns are named 'Upper Red'"),
         ({"hat": [1, 0], "split": ["train", "tset"]}, "row 3, column 'split': 'tset'"),
+        ({"hat": [1, 0], "split": ["train", "hidden"]}, "row 3, column 'split': 'hidden'"),
         (
             {"hat": [1, 0], "identity": [7, 7], "split": ["train", "val"]},
             "row 3, column 'split': person '7' .* row 2",
@@ -330,3 +333,115 @@ def test_eval_matches_spellings_and_reports_a_missing_image(tmp_path):
     figures = json.loads(done.stdout)
     assert (done.returncode, figures["crops"], figures["positives"]["long_hair"]) == (1, 3, 1)
     assert "gone.jpg" in done.stderr
+
+
+@pytest.mark.parametrize("title", ["person_id", "track_id", "id"])
+@pytest.mark.parametrize("nobody", [-1, "-1.0", "None", "unknown", "Untracked", "not tracked", "-"])
+def test_a_placeholder_is_no_identity(tmp_path, title, nobody):
+    data = table_of(tmp_path, **{title: [nobody, nobody, 0, 0, 12]}, hat=[1] * 5)
+    assert data.train.identities == ["", "", "0", "0", "12"]
+
+
+def test_untracked_rows_do_not_follow_a_person_or_a_part(tmp_path):
+    columns = {"person_id": [5, -1, -1], "track": [-1, -1, -1], "split": ["train", "train", "val"]}
+    data = table_of(tmp_path, **columns, hat=[1] * 3)
+    assert data.train.identities + data.validation.identities == ["5", "", ""]
+
+
+@pytest.mark.parametrize(
+    ("cells", "labels"),
+    [
+        (["t", "f", "\\N"], [1, 0, np.nan]),
+        (["T", "F", "NA"], [1, 0, np.nan]),
+        (["f", "f"], [0, 0]),
+        (["T", "FALSE"], [1, 0]),
+        (["yes", "Not visible", "can't tell", "no"], [1, np.nan, np.nan, 0]),
+    ],
+)
+def test_other_spellings_of_yes_no_and_unknown(tmp_path, cells, labels):
+    crops = table_of(tmp_path, hat=cells).train
+    assert crops.vocabulary.attributes == ("hat",)
+    np.testing.assert_array_equal(crops.labels[:, 0], labels)
+
+
+def test_a_stray_among_t_and_f_is_refused(tmp_path):
+    with pytest.raises(DropnetError, match="row 5, column 'hat': 'r'"):
+        table_of(tmp_path, hat=list("tftr"))
+
+
+@pytest.mark.parametrize(
+    ("title", "cells", "members"),
+    [
+        ("kind", ["M", "F"], ("kind_f", "kind_m")),
+        ("sex", ["F", "F"], ("sex_f",)),
+        ("top", ["red", "not_visible", "Occluded", "don't know"], ("top_red",)),
+        ("face", ["visible", "occluded"], ("face_occluded", "face_visible")),
+    ],
+)
+def test_a_word_is_a_category_only_where_it_names_one(tmp_path, title, cells, members):
+    assert table_of(tmp_path, **{title: cells}).train.vocabulary.groups == {title: members}
+
+
+@pytest.mark.parametrize(
+    ("columns", "advised"),
+    [
+        ({"customer_id": [71, 71, 72]}, True),
+        ({"badge no": [710, 710, 720], "track": [1, 2, 3]}, True),
+        ({"customer_id": [71, 72, 73]}, False),
+        ({"camera_id": [71, 71, 72]}, False),
+        ({"customer_id": [71, 71, 72], "identity": [1, 1, 2]}, False),
+    ],
+)
+def test_a_column_that_may_name_people_says_how_to_use_it(tmp_path, columns, advised):
+    assert ("head it 'person_id'" in table_of(tmp_path, **columns, hat=[1] * 3).notes[0]) == advised
+
+
+def tables(folder, header, **rows):
+    for name, lines in rows.items():
+        touch(folder, *(line.partition(",")[0] for line in lines.split()))
+        (folder / f"{name}.csv").write_text("\n".join([header, *lines.split()]))
+    return [folder / f"{name}.csv" for name in rows]
+
+
+def test_a_category_is_no_for_those_that_only_another_table_has(tmp_path):
+    first = "a.jpg,red b.jpg,none c.jpg, d.jpg,other"
+    files = tables(tmp_path, "image,top", first=first, second="e.jpg,green")
+    crops = merge([read_data_set(file).train for file in files])
+    assert crops.vocabulary.groups == {"top": ("top_other", "top_red", "top_green")}
+    np.testing.assert_array_equal(
+        crops.labels, [[0, 1, 0], [0, 0, 0], [np.nan] * 3, [1, 0, np.nan], [0, 0, 1]]
+    )
+
+
+@pytest.mark.parametrize(("cell", "labels"), [("red", [0, 1]), ("none", [0, 0])])
+def test_a_validation_table_says_no_to_a_category_that_it_lacks(tmp_path, cell, labels):
+    tables(tmp_path, "image,top", train="a.jpg,red b.jpg,pink", val=f"c.jpg,{cell}")
+    _, validation = training_and_validation([read_data_set(tmp_path)], 0.1, seed=0)
+    assert validation.vocabulary.attributes == ("top_pink", "top_red")
+    assert validation.labels.tolist() == [labels]
+
+
+def test_two_tables_may_not_give_one_image_two_categories(tmp_path):
+    files = tables(tmp_path, "image,top", first="a.jpg,red", second="a.jpg,green")
+    with pytest.raises(DropnetError, match="with and without top_red"):
+        merge([read_data_set(file).train for file in files])
+
+
+def test_a_yes_is_no_for_the_rest_of_a_models_group(tmp_path):
+    model = Vocabulary(("top_red", "top_blue", "top_logo"), {"top": ("top_red", "top_blue")})
+    crops = table_of(tmp_path, **{"top=red": [1, 0, 0], "top=pink": [0, 1, 0]}).train
+    np.testing.assert_array_equal(
+        crops.labels_in(model), [[1, 0, np.nan], [0, 0, np.nan], [0, np.nan, np.nan]]
+    )
+
+
+@pytest.mark.parametrize("part", ["val", "test"])
+@pytest.mark.parametrize(
+    ("row", "message"), [("./a.jpg,,1", r"images: 1, .*a\.jpg"), ("c.jpg,ANN,1", "people: 1, .*nn")]
+)
+def test_a_folders_tables_may_share_no_image_or_person(tmp_path, part, row, message):
+    tables(tmp_path, "image,identity,hat", train="a.jpg,Ann,1 b.jpg,-1,0", **{part: "d.jpg,-1,1"})
+    assert len(part_to_test(read_data_set(tmp_path))) == 1
+    tables(tmp_path, "image,identity,hat", **{part: row})
+    with pytest.raises(DropnetError, match=f"(?i){part}.csv.* share {message}"):
+        read_data_set(tmp_path)

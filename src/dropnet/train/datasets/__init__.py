@@ -59,7 +59,9 @@ def _read_folder(folder: Path) -> DataSet:
             f"{known.file_name} from github.com/{known.repository}" for known in (MARKET, DUKE)
         )
         raise DropnetError(f"{folder} lacks its labels. Put there {', or '.join(files)}.")
-    tables = {part: _read_table(path) for part, path in tables_by_part(folder).items()}
+    tables = {
+        part: replace(_read_table(path), path=path) for part, path in tables_by_part(folder).items()
+    }
     if not tables:
         raise DropnetError(
             f"{folder} holds no label table, and none of Market-1501, DukeMTMC-reID, PA-100K, "

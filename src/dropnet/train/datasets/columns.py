@@ -21,6 +21,18 @@ from dropnet.train.datasets.sheet import is_image_name
 _MOST_CATEGORIES = 30
 _UNKNOWN = frozenset({"", "nan", "na", "n/a", "#n/a", "null", "?", "unknown", "unsure", "unclear"})
 _UNKNOWN |= {"#div/0!", "#name?", "#ref!", "#value!"}  # as in a workbook, where they read as blank
+_UNKNOWN |= {"\\n", "<na>"}  # PostgreSQL's, and R's and pandas'
+_UNKNOWN_PHRASE = re.compile(
+    r"not_(known|sure|clear|applicable|available|labell?ed|specified)|no_(idea|data)|n\.a"
+    r"|un(certain|defined|determined|labell?ed|specified)|unbekannt|inconnue?|desconocid[oa]"
+    r"|(can|can_?no|could_no|couldn|do_no|don)\W?t_(tell|see|say|know)|\?+"
+)
+_UNSEEN = re.compile(
+    r"(not_|non_?|in)visible|not_seen|occluded|obscured|hidden|out_of_(frame|view)"
+)
+_VISIBILITY = re.compile(r"visib|occlu")
+_GENDER = re.compile(r"gender|sex|geschlecht|genre|g[eé]nero")
+_NOBODY = re.compile(r"none|nil|nobody|no_(id|one|track)|(un|not_)(tracked|assigned|identified)")
 # A spreadsheet writes TRUE and FALSE in its user's language.
 _YES = frozenset({"1", "+1", "yes", "y", "true", "ja", "oui", "sí", "wahr", "vrai", "verdadero"})
 _NO = frozenset({"0", "-1", "no", "n", "false", "none", "nein", "non", "falsch", "faux", "falso"})
@@ -40,6 +52,7 @@ class Attributes:
     names: list[str]
     group: str
     labels: Labels
+    closed: bool = False  # A column of categories also says no to those that it never names.
 
 
 @dataclass(frozen=True)
@@ -57,7 +70,9 @@ class Column:
     def values(self) -> list[str]:
         """The cells in one spelling, with "" for unknown."""
         spellings = {cell: _value(cell) for cell in set(self.cells)}
-        return [spellings[cell] for cell in self.cells]
+        values = [spellings[cell] for cell in self.cells]
+        meant = _meanings(self.heading, Counter(filter(None, values)))
+        return [meant.get(value, value) for value in values]
 
     @cached_property
     def counts(self) -> Counter[str]:
@@ -67,9 +82,17 @@ class Column:
     def is_yes_or_no(self) -> bool:
         return self.counts.keys() <= _YES | _NO
 
+    @cached_property
     def identities(self) -> list[str]:
+        """Empty where a cell names nobody, as a tracker's -1 does."""
+        known = {value for value in self.counts if _names_somebody(value)}
         pairs = zip(self.cells, self.values, strict=True)
-        return [_ZERO_DECIMALS.sub(r"\1", cell) if value else "" for cell, value in pairs]
+        return [_ZERO_DECIMALS.sub(r"\1", cell) if value in known else "" for cell, value in pairs]
+
+    @property
+    def repeats_an_identity(self) -> bool:
+        named = [identity.lower() for identity in self.identities if identity]
+        return not self.is_yes_or_no and len(set(named)) < len(named)
 
     def place(self, index: int) -> str:
         return f"row {self.rows[index]}, column {self.title!r}"
@@ -99,13 +122,37 @@ def attributes_of(column: Column) -> Attributes:
 
 
 def says_yes_or_no(cell: str) -> bool:
-    return _value(cell) in _YES | _NO
+    return _value(cell) in _YES | _NO | {"t", "f"}
 
 
 def _value(cell: str) -> str:
     text = unicodedata.normalize("NFKC", cell).lower().replace("\N{MINUS SIGN}", "-")
     value = _ZERO_DECIMALS.sub(r"\1", re.sub(r"(?<=\w)\.$", "", text))
-    return "" if value in _UNKNOWN else value
+    return "" if value in _UNKNOWN or _UNKNOWN_PHRASE.fullmatch(plain_name(value)) else value
+
+
+def _meanings(heading: Heading, counts: Counter[str]) -> dict[str, str]:
+    """What the values mean that depend on the rest of their column."""
+    if heading.role is Role.SPLIT:
+        return {}
+    title = plain_name(heading.name)
+    unseen = {value for value in counts if _UNSEEN.fullmatch(plain_name(value))}
+    rest = counts.keys() - unseen
+    # Beside `visible`, `occluded` is a category. Beside colours, it is a colour that nobody saw.
+    about_visibility = any(map(_VISIBILITY.search, (title, *rest)))
+    meanings = {} if about_visibility else dict.fromkeys(unseen, "")
+    letters = rest & {"t", "f"}
+    alone = rest == letters or ("t" in letters and rest - letters <= _YES | _NO)
+    with_strays = len(letters) == 2 and 2 * (counts["t"] + counts["f"]) > counts.total()
+    female = "t" not in letters and _GENDER.search(title)
+    if not female and (alone or (with_strays and not heading.forced and "m" not in rest)):
+        meanings |= {"t": "true", "f": "false"}
+    return meanings
+
+
+def _names_somebody(value: str) -> bool:
+    placeholder = value == "-1" or _NOBODY.fullmatch(plain_name(value))
+    return not placeholder and any(map(str.isalnum, value))
 
 
 def _category(value: str) -> str:
@@ -176,4 +223,5 @@ def _categories(column: Column) -> Attributes:
         elif categories[value]:
             row[members.index(categories[value])] = 1
     group = plain_name(column.heading.name.replace("=", " ")) or "group"
-    return Attributes([headings.member_name(group, name) for name in members], group, labels)
+    names = [headings.member_name(group, name) for name in members]
+    return Attributes(names, group, labels, closed=True)

@@ -66,6 +66,12 @@ def parse(text: str) -> Heading:
     return Heading(_role(snake_case(text).split("_")), text)
 
 
+def could_name_people(text: str) -> bool:
+    """True of `customer_id` and `badge no`, but not of `camera_id` or `labelled by`."""
+    words = set(snake_case(text).split("_")) - {"no", "nr", "number"}
+    return not words & {*_BOOKKEEPING_WORDS, "by"}
+
+
 def member_name(group: str, category: str) -> str:
     return f"{plain_name(group)}_{plain_name(category)}"
 

@@ -6,10 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from dropnet.arrays import Indices, Labels
+from dropnet.arrays import Decisions, Indices, Labels
 from dropnet.errors import DropnetError
 from dropnet.spec import DataSource, Vocabulary
 from dropnet.train.datasets.names import plain_name
+
+_CATCH_ALLS = ("other", "others", "misc")
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class LabelledCrops:
     labels: Labels
     identities: list[str]  # "" where the person is not known
     sources: tuple[DataSource, ...]
+    closed_groups: frozenset[str] = frozenset()  # where no for all members is no for any other
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -56,6 +59,31 @@ class LabelledCrops:
             if name in attributes:
                 labels[:, attributes.index(name)] = column
         return labels
+
+    def labels_in(self, wider: Vocabulary) -> Labels:
+        """As `labels_for`, but with the noes that follow for a group's members that we lack."""
+        own = self.spelled_as(wider.attributes)
+        labels = own.labels_for(wider.attributes)
+        for group, members in wider.groups.items():
+            if lacking := [name for name in members if name not in own.vocabulary.attributes]:
+                columns = [wider.attributes.index(name) for name in lacking]
+                rows = np.flatnonzero(own._rules_out_others(group, members))
+                labels[rows[:, None], columns] = 0
+        return labels
+
+    def _rules_out_others(self, group: str, members: Sequence[str]) -> Decisions:
+        """For each crop, whether it is known to be none of the members that this set lacks."""
+        names, own_members = self.vocabulary.attributes, self.vocabulary.groups.get(group, ())
+        related = np.isin(names, [*members, *own_members])
+        # This set's `other` may be just what another set has a name for.
+        specific = [plain_name(name).rpartition("_")[2] not in _CATCH_ALLS for name in names]
+        ruled_out = (self.labels[:, related & specific] == 1).any(axis=1)
+        # A column of categories that only ever says `none` is read as noes under the group's name.
+        whole = [plain_name(name) == group and name not in members for name in names]
+        ruled_out |= (self.labels[:, whole] == 0).any(axis=1)
+        if group in self.closed_groups:
+            ruled_out |= (self.labels[:, related] == 0).all(axis=1)
+        return np.asarray(ruled_out)
 
     def only(self, attributes: Sequence[str]) -> "LabelledCrops":
         """Just these attributes, in this order, and the crops with a known label among them."""
@@ -101,8 +129,10 @@ def merge(parts: Sequence[LabelledCrops]) -> LabelledCrops:
         attributes += [name for name in vocabulary.attributes if name not in attributes]
         for group, members in vocabulary.groups.items():
             groups.setdefault(group, []).extend(members)
+    attributes = [name for name in attributes if not _only_says_none(name, groups, parts)]
+    vocabulary = vocabulary_of(attributes, groups)
     paths = [path for part in parts for path in part.paths]
-    labels = np.concatenate([part.labels_for(attributes) for part in parts])
+    labels = np.concatenate([part.labels_in(vocabulary) for part in parts])
     identities = [identity for part in parts for identity in part.identities]
     first_rows: dict[Path, int] = {}
     for row, path in enumerate(paths):
@@ -114,5 +144,18 @@ def merge(parts: Sequence[LabelledCrops]) -> LabelledCrops:
         labels[first] = np.fmax(labels[first], labels[row])
         identities[first] = identities[first] or identities[row]
     sources = tuple(dict.fromkeys(source for part in parts for source in part.sources))
-    joined = LabelledCrops(vocabulary_of(attributes, groups), paths, labels, identities, sources)
+    closed = frozenset(groups).difference(
+        *(part.vocabulary.groups.keys() - part.closed_groups for part in parts)
+    )
+    joined = LabelledCrops(vocabulary, paths, labels, identities, sources, closed)
     return joined.take(np.fromiter(first_rows.values(), np.intp))
+
+
+def _only_says_none(
+    name: str, groups: Mapping[str, list[str]], parts: Sequence[LabelledCrops]
+) -> bool:
+    """Whether this is a group's column, from a table in which no category occurs."""
+    members = groups.get(plain_name(name))
+    if not members or name in members:
+        return False
+    return not any((part.labels_for([name]) == 1).any() for part in parts)

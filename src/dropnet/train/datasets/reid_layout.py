@@ -33,7 +33,8 @@ class ReidSet:
 
     def identity(self, crop_name: str) -> str:
         match = _CROP_NAME.fullmatch(crop_name)
-        return f"{self.source.name}:{match[1]}" if match else ""
+        # The junk identities, 0000 and -1, are nobody.
+        return f"{self.source.name}:{match[1]}" if match and int(match[1]) else ""
 
     def read(self, folder: Path) -> DataSet:
         file = label_file(folder, self.file_name)
@@ -54,7 +55,6 @@ class ReidSet:
 
     def _part(self, folder: Path, labels: dict[str, Labels]) -> LabelledCrops:
         named = ((path, self.identity(path.name)) for path in sorted(folder.glob("*")))
-        # The junk identities, 0000 and -1, have no labels.
         people = {path: who for path, who in named if who in labels}
         rows = np.array([labels[who] for who in people.values()], np.float32)
         groups = {

@@ -10,7 +10,7 @@ from dropnet.errors import DropnetError
 from dropnet.spec import DataSource, Vocabulary
 from dropnet.train.datasets.columns import Attributes, Column, NotLearned, attributes_of
 from dropnet.train.datasets.grid import Grid
-from dropnet.train.datasets.headings import LEARN, SKIP, Role
+from dropnet.train.datasets.headings import LEARN, SKIP, Role, could_name_people
 from dropnet.train.datasets.image_paths import locate
 from dropnet.train.datasets.labelled import DataSet, LabelledCrops, vocabulary_of
 from dropnet.train.datasets.names import plain_name
@@ -33,7 +33,7 @@ def read(path: Path, grid: Grid, sources: tuple[DataSource, ...]) -> DataSet:
     people = _identity_columns(path, grid.columns)
     split = _only(path, "split", [column for column in grid.columns if _is_split(column)])
     others = [column for column in grid.columns if column not in (*people, *split)]
-    learned, notes = _learn(path, others)
+    learned, notes = _learn(path, others, _lacks_persons(people))
     notes += [
         f"Column {column.title!r} tells who is shown, and is not learned." for column in people
     ]
@@ -43,7 +43,8 @@ def read(path: Path, grid: Grid, sources: tuple[DataSource, ...]) -> DataSet:
     parts = _parts(split[0], identities) if split else ["training"] * len(labels)
     paths, present = locate(path, grid.images)
     sources = sources or (DataSource(path.name, credit="The model's trainer", terms=""),)
-    crops = LabelledCrops(vocabulary, paths, labels, identities, sources)
+    closed = frozenset(attributes.group for _, attributes in learned if attributes.closed)
+    crops = LabelledCrops(vocabulary, paths, labels, identities, sources, closed)
     kept = _first_mentions(path, grid, crops, parts) & np.array(present)
     training, validation, test = (
         crops.take(np.flatnonzero(kept & (np.array(parts) == part))) if part in parts else None
@@ -78,24 +79,26 @@ def _identity_columns(path: Path, columns: list[Column]) -> list[Column]:
         return [column for column in columns if column.heading.role is role]
 
     # An `id` that never repeats only numbers the rows.
-    repeating = [
-        column
-        for column in having(Role.PERHAPS_PERSON)
-        if not column.is_yes_or_no and len(column.counts) < column.counts.total()
-    ]
+    repeating = [column for column in having(Role.PERHAPS_PERSON) if column.repeats_an_identity]
     persons = _only(path, "identity", having(Role.PERSON)) or repeating[:1]
     return persons + _only(path, "track", having(Role.TRACK))
 
 
+def _lacks_persons(people: list[Column]) -> bool:
+    return all(column.heading.role is Role.TRACK for column in people)
+
+
 def _identities(people: list[Column], count: int) -> list[str]:
     if len(people) < 2:
-        return people[0].identities() if people else [""] * count
-    pairs = list(zip(*(column.identities() for column in people), strict=True))
+        return people[0].identities if people else [""] * count
+    pairs = list(zip(*(column.identities for column in people), strict=True))
     owners = {track: person for person, track in pairs if person and track}
     return [person or owners.get(track, track and f"track {track}") for person, track in pairs]
 
 
-def _learn(path: Path, columns: list[Column]) -> tuple[list[tuple[Column, Attributes]], list[str]]:
+def _learn(
+    path: Path, columns: list[Column], lacks_persons: bool
+) -> tuple[list[tuple[Column, Attributes]], list[str]]:
     learned, notes = [], []
     for column in columns:
         try:
@@ -104,6 +107,11 @@ def _learn(path: Path, columns: list[Column]) -> tuple[list[tuple[Column, Attrib
             learned.append((column, attributes_of(column)))
         except NotLearned as reason:
             notes.append(f"Column {column.title!r} is not learned: {reason}.")
+            if lacks_persons and could_name_people(column.title) and column.repeats_an_identity:
+                notes[-1] += (
+                    " If it tells who is shown, head it 'person_id', so that no person is in both "
+                    "training and validation."
+                )
     if not learned:
         raise DropnetError(" ".join([f"{path} has no attribute columns.", *notes]))
     if notes:

@@ -1,10 +1,12 @@
 """A folder with one label table, or with one for each of training, validation and test."""
 
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
 
 from dropnet.errors import DropnetError
+from dropnet.train.datasets import upar
 from dropnet.train.datasets.labelled import DataSet
 from dropnet.train.datasets.names import snake_case
 from dropnet.train.datasets.sheet import WORKBOOKS
@@ -39,13 +41,44 @@ def joined(tables: dict[str, DataSet]) -> DataSet:
         return sets[0]
     if any(data.validation or data.test for data in sets):
         raise DropnetError("These tables have a split of their own. Give each with its own --data.")
+    notes = [note for data in sets for note in data.notes]
+    for first, second in combinations(sets, 2):
+        _check_no_shared_file(first, second)
+        notes += _check_no_shared_person(first, second)
     parts = {part: data.train for part, data in tables.items()}
     return DataSet(
         parts.get("training") or sets[0].train.take(np.arange(0)),
         parts.get("validation"),
         parts.get("test"),
         missing=tuple(path for data in sets for path in data.missing),
-        notes=tuple(dict.fromkeys(note for data in sets for note in data.notes)),
+        notes=tuple(dict.fromkeys(notes)),
+    )
+
+
+def _check_no_shared_file(first: DataSet, second: DataSet) -> None:
+    files = {path.resolve() for path in first.train.paths}
+    if shared := [path for path in second.train.paths if path.resolve() in files]:
+        raise DropnetError(
+            f"{first.name} and {second.name} share images: {len(shared):,}, such as {shared[0]}. "
+            "Keep each image in one table."
+        )
+
+
+def _check_no_shared_person(first: DataSet, second: DataSet) -> list[str]:
+    """UPAR's tables name no people, and its users cannot change its split, so they get a note."""
+    people = {identity.lower() for identity in first.train.identities} - {""}
+    shared = {who.lower(): who for who in second.train.identities if who.lower() in people}
+    if not shared:
+        return []
+    fact = (
+        f"{first.name} and {second.name} share people: {len(shared):,}, such as "
+        f"{next(iter(shared.values()))!r}."
+    )
+    if upar.SOURCE in first.train.sources and upar.SOURCE in second.train.sources:
+        return [fact]
+    raise DropnetError(
+        f"{fact} Keep each person in one table. If each table numbers its own people or tracks, "
+        "give them different numbers."
     )
 
 

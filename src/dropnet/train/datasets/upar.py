@@ -16,7 +16,7 @@ from dropnet.train.datasets.names import plain_name
 from dropnet.train.datasets.public_files import share_note
 from dropnet.train.datasets.translation import Translation
 
-_SOURCE = DataSource("UPAR", "Specker, Cormier and Beyerer 2023", "CC BY-NC-SA 3.0 DE")
+SOURCE = DataSource("UPAR", "Specker, Cormier and Beyerer 2023", "CC BY-NC-SA 3.0 DE")
 _BY_FOLDER = {"Market1501": MARKET.source, "PA100k": pa100k.SOURCE, "PETA": peta.SOURCE}
 _TITLE = re.compile(r"(Age|Gender|Hair|UpperBody|LowerBody|Accessory)-[A-Z]")
 _VALUES = {"1": 1, "0": 0, "-1": np.nan, "": np.nan}
@@ -67,7 +67,7 @@ def read(path: Path, grid: Grid) -> DataSet:
     vocabulary, labels = ours.result()
     paths = [root / names[row] for row in rows]
     used = {names[row].partition("/")[0] for row in rows}
-    sources = (_SOURCE, *(source for name, source in _BY_FOLDER.items() if name in used))
+    sources = (SOURCE, *(source for name, source in _BY_FOLDER.items() if name in used))
     people = [MARKET.identity(image.name) for image in paths]
     return DataSet(LabelledCrops(vocabulary, paths, labels, people, sources), notes=notes)
 
