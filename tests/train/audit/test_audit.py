@@ -8,7 +8,8 @@ from rich.progress import Progress
 from support import dropnet
 
 from dropnet.errors import DropnetError
-from dropnet.train.audit import job
+from dropnet.spec import DataSource
+from dropnet.train.audit import job, review
 from dropnet.train.audit.moved_data import relocate
 from dropnet.train.run_folder import write_run
 
@@ -117,3 +118,28 @@ def test_a_run_that_cannot_be_audited_says_why(make_run, tmp_path):
     write_run(folder, replace(run, outcome=None))
     with pytest.raises(DropnetError, match="has not finished"):
         audit(folder)
+
+
+def test_the_saved_table_credits_only_the_labels_own_sources(make_run):
+    folder, run, _ = make_run(["hat", "bag"], LABELS, DOUBTS)
+    own = DataSource("mine.csv", "Me", "")
+    provenance = replace(run.provenance, data=(own, *run.provenance.data))
+    write_run(folder, replace(run, provenance=provenance, label_sources=(own,)))
+    audit(folder)
+    page = (folder / "audit/review.html").read_text("utf-8")
+    assert "# data,mine.csv,Me," in page
+    assert "Research only" not in page
+
+
+@pytest.mark.parametrize(
+    ("limit", "needed"), [("MOST_CROPS", 4), ("MOST_LABELS", 8), ("MOST_THUMBNAILS", 3)]
+)
+def test_past_a_limit_of_the_page_only_the_list_is_written(run, monkeypatch, limit, needed):
+    monkeypatch.setattr(review, limit, needed - 1)
+    with pytest.raises(DropnetError, match=f"no page.*at most.* {needed - 1}"):
+        audit(run)
+    assert len(listed(run)) == 3
+    assert not (run / "audit/review.html").exists()
+    monkeypatch.setattr(review, limit, needed)
+    audit(run)
+    assert (run / "audit/review.html").exists()

@@ -11,7 +11,7 @@ from dropnet.files import write_atomically
 from dropnet.offline_page import is_generated
 from dropnet.train.audit.estimates import Noise, noise_by_attribute, overall_noise
 from dropnet.train.audit.moved_data import relocate
-from dropnet.train.audit.review import review_page
+from dropnet.train.audit.review import past_the_limits, review_page
 from dropnet.train.audit.suspects import rank_suspects, suspects_csv
 from dropnet.train.evidence import Evidence, read_evidence
 from dropnet.train.run_folder import Run, read_run
@@ -43,8 +43,10 @@ def audit(folder: Path, out: Path, data: Sequence[Path], limit: int, progress: P
     listing = suspects_csv(evidence, attributes, ranked)
     _check_nothing_is_lost(out, listing)
     out.mkdir(parents=True, exist_ok=True)
-    page = review_page(folder.resolve().name, run, evidence, ranked[:limit], progress)
     write_atomically(out / SUSPECTS_FILE, listing)
+    if reason := past_the_limits(evidence, ranked[:limit]):
+        raise DropnetError(f"Wrote {out / SUSPECTS_FILE}, but no page. {reason}")
+    page = review_page(folder.resolve().name, run, evidence, ranked[:limit], progress)
     write_atomically(out / REVIEW_FILE, page)
     by_attribute = dict(zip(attributes, noise_by_attribute(evidence), strict=True))
     return Audit(by_attribute, overall_noise(evidence), len(ranked), missing)

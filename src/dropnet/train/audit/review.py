@@ -14,15 +14,36 @@ from dropnet.train.datasets.table_writer import table_rows
 from dropnet.train.evidence import Evidence
 from dropnet.train.run_folder import Run
 
+# The page holds the whole table and its thumbnails as one text, which a browser must load.
+MOST_CROPS = 500_000
+MOST_LABELS = 20_000_000
+MOST_THUMBNAILS = 20_000
+
+
+def past_the_limits(evidence: Evidence, shown: Indices) -> str:
+    """Why there can be no page. Empty if there can."""
+    crops, labels = len(evidence.labels), evidence.labels.size
+    if crops > MOST_CROPS or labels > MOST_LABELS:
+        return (
+            f"The run has {crops:,} crops and {labels:,} labels, and a review page holds at most "
+            f"{MOST_CROPS:,} and {MOST_LABELS:,}. Correct your table from the list of suspects."
+        )
+    if (thumbnails := len(set(shown[:, 0].tolist()))) > MOST_THUMBNAILS:
+        return (
+            f"The review page would show {thumbnails:,} crops, and it holds at most "
+            f"{MOST_THUMBNAILS:,}. Use --limit {MOST_THUMBNAILS}."
+        )
+    return ""
+
 
 def review_page(
     name: str, run: Run, evidence: Evidence, shown: Indices, progress: Progress
 ) -> bytes:
     """shown: [S, 2], the rows and columns of the suspects to review."""
     paths, attributes = evidence.paths, run.vocabulary.attributes
-    crops = LabelledCrops(
-        run.vocabulary, paths, evidence.labels, evidence.identities, run.provenance.data
-    )
+    # A run that does not list its labels' sources gets all of its own, so that no credit is lost.
+    sources = run.label_sources or run.provenance.data
+    crops = LabelledCrops(run.vocabulary, paths, evidence.labels, evidence.identities, sources)
     rivals = {
         attributes.index(member): [attributes.index(other) for other in group if other != member]
         for group in run.vocabulary.groups.values()
