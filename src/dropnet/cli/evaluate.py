@@ -57,7 +57,7 @@ def evaluate(
         scores = evaluation.score_files(tagger, crops.paths, show)
     read = ~np.isnan(scores[:, 0])
     rules = rules_by_set(tagger.model.spec, tagger.model.spec.thresholds)
-    figures = evaluation.evaluate(scores[read], crops.labels_for(tagger.attributes)[read], rules)
+    figures = evaluation.evaluate(scores[read], crops.labels_in(tagger.model.spec)[read], rules)
     if as_json:
         print(msgspec.json.encode(figures).decode())
     else:

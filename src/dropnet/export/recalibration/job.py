@@ -54,7 +54,7 @@ def calibrate_model(
             log("\n".join([f"{each.name}:", *lines]))
     # A data set's test part never fits anything.
     labelled = merge([each.validation or each.train for each in sets]).spelled_as(old.attributes)
-    labels = labelled.labels_for(old.attributes)
+    labels = labelled.labels_in(old)
     names = fitting.two_sided(old, labels)
     _check_data(model, labelled, names, targets, log)
     aims = {name: aim for name in names if (aim := targets.get(name, targets.get("")))}
