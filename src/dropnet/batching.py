@@ -1,9 +1,12 @@
 """Cuts a stream of images into batches, and works on several at once, in order."""
 
+import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -13,11 +16,23 @@ BATCH_SIZE = 32
 # Large photos go in small batches, so that all threads get some and results keep coming.
 BATCH_BYTES = 2**20
 _MOST_THREADS = 8  # Each may hold one decoded photo.
+_CGROUP = Path("/sys/fs/cgroup")
+_QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # versions 2, 1
 
 
 def usual_threads() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MOST_THREADS)
+    return math.ceil(min(cores or 1, _cpu_quota(), _MOST_THREADS))
+
+
+def _cpu_quota() -> float:
+    """In cores. A container sees all of its host's cores, and is throttled past its quota."""
+    for files in _QUOTA_FILES:
+        with suppress(OSError, ValueError):  # No such cgroup, or the quota is "max".
+            quota, period = " ".join((_CGROUP / name).read_text() for name in files).split()
+            if int(quota) > 0:
+                return int(quota) / int(period)
+    return math.inf
 
 
 def batches(
