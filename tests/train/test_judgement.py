@@ -3,7 +3,8 @@ import pytest
 from scipy.special import expit, logit
 
 from dropnet.calibration import fit_thresholds, positive_rates
-from dropnet.train.judgement import Observed, judge
+from dropnet.spec import Vocabulary
+from dropnet.train.judgement import Observed, at_most_one, judge
 from dropnet.train.label_noise import fit_noise
 
 PRIORS = np.array([0.5, 0.4, 0.3, 0.2, 0.1, 0.05])
@@ -105,3 +106,11 @@ def test_a_placeholder_identity_overrules_no_label():
         part.people[:600] = 0
     testimony = judge(*parts, compare_people=True)[0].testimony
     assert ((testimony > 0) == parts[0].labels).all()
+
+
+def test_the_members_of_a_group_share_one_yes():
+    truth = np.array([[0.8, 0.6, 0.9], [1, np.nan, 0.9]], np.float32)
+    found = at_most_one(truth, Vocabulary(("a", "b", "c"), {"group": ("a", "b")}))
+    only_a, only_b, neither = 0.8 * 0.4, 0.2 * 0.6, 0.2 * 0.4
+    total = only_a + only_b + neither
+    np.testing.assert_allclose(found, [[only_a / total, only_b / total, 0.9], truth[1]], rtol=1e-5)

@@ -15,6 +15,7 @@ from dropnet.train.checkpoint import TrainingState, write_weights
 from dropnet.train.datasets import LabelledCrops
 from dropnet.train.epoch_end import Examples, judge_labels, log_odds
 from dropnet.train.evidence import Evidence, write_evidence
+from dropnet.train.judgement import at_most_one
 from dropnet.train.report import write_report
 from dropnet.train.run_folder import Outcome, Run, Samples
 
@@ -53,7 +54,7 @@ def finish(
         held_out=np.arange(len(labels)) >= len(seen),
         labels=labels,
         scores=np.concatenate([calibration.scores(seen), scores], dtype=np.float32),
-        doubts=np.abs(np.concatenate([part.truth for part in judged]) - labels),
+        doubts=np.abs(at_most_one(np.vstack([p.truth for p in judged]), run.vocabulary) - labels),
         times_dropped=np.pad(state.tallies.times_dropped.cpu().numpy(), ((0, len(unseen)), (0, 0))),
     )
     sample = validation.sample(_VALIDATION_SAMPLES)

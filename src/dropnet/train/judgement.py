@@ -9,6 +9,7 @@ from scipy.stats import rankdata
 
 from dropnet.arrays import Floats, Indices, Labels
 from dropnet.calibration import logit, positive_rates
+from dropnet.spec import Vocabulary
 from dropnet.train.label_noise import NoiseModel, fit_noise
 
 _VOTES_TO_CONVINCE = 4
@@ -43,6 +44,16 @@ def judge(training: Observed, validation: Observed, compare_people: bool) -> tup
     seen = fit_noise(plain.logits[None], plain.labels)
     unseen = fit_noise(validation.logits[None], validation.labels, rates_of=seen)
     return _judged(plain, seen), _judged(validation, unseen)
+
+
+def at_most_one(truth: Labels, vocabulary: Vocabulary) -> Labels:
+    """The chances, given that no two members of an exclusive group are both there."""
+    truth = truth.copy()
+    for members in vocabulary.groups.values():
+        columns = [vocabulary.attributes.index(name) for name in members]
+        odds = truth[:, columns] / (1 - truth[:, columns]).clip(min=1e-7)
+        truth[:, columns] = odds / (1 + np.nansum(odds, axis=1, keepdims=True))
+    return truth
 
 
 def _outvoted(*parts: Observed) -> list[Labels]:
