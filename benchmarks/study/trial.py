@@ -1,0 +1,92 @@
+"""Trains one run on flipped labels, and measures it on the published test labels."""
+
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import torch
+from cleanlab.filter import find_label_issues
+from plan import Trial
+from rich.progress import Progress
+from verification import verification_accuracy
+
+from dropnet.calibration import fit_calibration, fit_thresholds, positive_rates
+from dropnet.evaluation import evaluate
+from dropnet.images import load_crop
+from dropnet.metrics import METRIC_TITLES, Confusion
+from dropnet.thresholds import rules_by_set
+from dropnet.train import job
+from dropnet.train.checkpoint import read_network
+from dropnet.train.datasets import LabelledCrops, read_data_set
+from dropnet.train.evidence import read_evidence
+from dropnet.train.processes import joined_team, keep_freed_memory
+
+data_set = cache(read_data_set)
+
+
+def flipped(crops: LabelledCrops, trial: Trial, draws: np.random.Generator) -> LabelledCrops:
+    flips = draws.random(crops.labels.shape) < trial.noise
+    if trial.kind == "identities":
+        flips = flips[crops.people()]
+    if trial.kind == "positives":
+        flips &= crops.labels == 1
+    return replace(crops, labels=np.where(flips, 1 - crops.labels, crops.labels))
+
+
+def run_trial(trial: Trial, data: Path, runs: Path, threads: int) -> dict[str, float]:
+    torch.set_num_threads(threads)
+    keep_freed_memory()
+    recipe, labelled, folder = trial.recipe(), data_set(data / trial.data), runs / trial.name
+    clean = job.choose_crops(recipe, [labelled])
+    draws = np.random.default_rng(trial.seed)
+    training, validation = (flipped(part, trial, draws) for part in clean)
+    with joined_team() as team:
+        run = job.train(recipe, training, validation, folder, team, Progress(disable=True))
+    network, evidence, outcome = read_network(folder, run), read_evidence(folder), run.outcome
+
+    def logits_of(paths):
+        chunks = (paths[start : start + 1024] for start in range(0, len(paths), 1024))
+        crops = (np.stack([load_crop(path, run.input_size) for path in chunk]) for chunk in chunks)
+        return np.concatenate([network.predict(chunk) for chunk in crops])
+
+    def own_metrics(scores, thresholds, prefix):
+        means = evaluate(
+            scores, labelled.test.labels, rules_by_set(run.vocabulary, thresholds)
+        ).means
+        return {prefix + metric: means[metric][metric] for metric in METRIC_TITLES}
+
+    test = logits_of(labelled.test.paths)
+    figures = own_metrics(outcome.calibration.scores(test), outcome.thresholds, "")
+    raw = Confusion.count(test > 0, labelled.test.labels)
+    figures |= {f"raw_{metric}": raw.mean(metric) for metric in METRIC_TITLES}
+
+    # Scores and thresholds that take the validation labels at their word.
+    held_out, people = logits_of(validation.paths), validation.people()
+    trusting = fit_calibration(held_out, validation.labels, people)
+    priors = positive_rates(training.labels)
+    fitted = fit_thresholds(trusting.scores(held_out), validation.labels, people, priors)
+    names = run.vocabulary.attributes
+    thresholds = {key: dict(zip(names, values, strict=True)) for key, values in fitted.items()}
+    figures |= own_metrics(trusting.scores(test), thresholds, "trusting_")
+
+    figures["kept_epoch"] = outcome.kept_epoch
+    figures["estimated_noise"] = 100 * float(np.nanmean(evidence.doubts))
+    if trial.noise:
+        rows, flips = ~evidence.held_out, training.labels != clean[0].labels
+        scores, labels = evidence.scores[rows], training.labels
+        found = {
+            "audit": evidence.suspects[rows],
+            "cleanlab": np.transpose([*map(_cleanlab_issues, labels.T, scores.T)]),
+            "disagreement": (scores > 0.5) != labels,
+        }
+        figures["true_noise"] = 100 * float(flips.mean())
+        for name, suspects in found.items():
+            figures[name] = float(2 * (suspects & flips).sum() / (suspects.sum() + flips.sum()))
+    if trial.data == "lfwa":
+        figures["verification"] = verification_accuracy(data / "lfwa", logits_of)
+    return {name: round(value, 4) for name, value in figures.items()}
+
+
+def _cleanlab_issues(labels, scores):
+    return find_label_issues(labels.astype(int), np.c_[1 - scores, scores], n_jobs=1)
