@@ -40,7 +40,7 @@ def test_tag_shows_a_table_on_a_terminal_where_names_stay_text(tmp_path):
         ("tag train -m face", "no images"),
         ("tag examples -m face -o out.xlsx", ".jsonl, .csv or .parquet"),
         ("tag examples -m face --thresholds best", "Known: f1, accuracy, balanced"),
-        ("eval -m face --data examples", "give the CSV file itself"),
+        ("eval -m face --data examples", "give the table's file"),
         ("train no.toml --data examples --out runs/none", "no.toml: No such file"),
     ],
 )
