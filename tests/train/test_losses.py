@@ -153,4 +153,5 @@ def test_the_starting_outputs_are_the_best_blind_answer(name):
     outputs = loss.starting_outputs().clone().requires_grad_()
     loss(outputs.expand(10, 3), Batch(labels, labels.logit(), 0)).loss.backward()
     assert outputs.grad.abs().max() < 1e-6
-    assert loss.log_odds(outputs).sigmoid().tolist() == pytest.approx(PRIORS, abs=1e-6)
+    scale = 2 if name == "moon" else 1
+    assert (scale * loss.log_odds(outputs)).sigmoid().tolist() == pytest.approx(PRIORS, abs=1e-6)

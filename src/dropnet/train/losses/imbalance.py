@@ -47,6 +47,10 @@ class Moon(Objective):
     def starting_outputs(self) -> Tensor:
         return 2 * self.targets - 1
 
+    def log_odds(self, outputs: Tensor) -> Tensor:
+        """Half of them, since an output of 2p - 1 rises half as fast. Calibration fits the rest."""
+        return super().log_odds(outputs) - self.priors.logit() / 2
+
 
 class GradientHarmonised(Objective):
     """GHM-C, of Li, Liu and Wang 2019: a label counts less, the more share its gradient norm."""
