@@ -14,6 +14,7 @@ from dropnet import DropnetError
 from dropnet.train import cache, loop
 from dropnet.train.augment import augment
 from dropnet.train.datasets import read_data_set
+from dropnet.train.epoch_end import clearly_worse
 from dropnet.train.evidence import read_evidence
 from dropnet.train.job import choose_crops, train
 from dropnet.train.network import DropNet
@@ -158,9 +159,14 @@ def test_the_run_keeps_an_earlier_epoch_if_the_last_is_clearly_worse(
         real(state, *rest)
 
     monkeypatch.setattr(loop, "end_epoch", end_epoch)
-    assert run(figures, tmp_path / "run", epochs=6).outcome.kept_epoch == 5
+    assert run(figures, tmp_path / "run", epochs=6).outcome.kept_epoch < 6
     evidence = read_evidence(tmp_path / "run")
     assert ((evidence.scores > 0.5) == evidence.labels).all()
+
+
+@pytest.mark.parametrize(("rise", "worse"), [([3, -2, 2, -2], False), ([1, 2, 1, 0], True)])
+def test_a_rise_within_its_standard_error_is_not_clearly_worse(rise, worse):
+    assert clearly_worse(5.0 + np.array(rise), np.full(4, 5.0)) == worse
 
 
 def test_a_recipe_chooses_its_attributes(figures):
