@@ -21,6 +21,7 @@ _MIN_SLOPE = 0.05  # Calibration never reverses the order of scores.
 _PEOPLE_FOR_HALF_TRUST = 50
 _GRID = np.linspace(-9, 9, 361)  # Candidate thresholds, as logits.
 _SMOOTHING = 0.4  # In logits. A metric's sharp peaks are noise.
+_FLOOR_MARGIN = 0.5
 
 
 class Calibration(Struct, frozen=True):
@@ -101,6 +102,14 @@ def fit_thresholds(
         thresholds = _sigmoid(line + trust * (own - line))
         fitted[name] = np.round(thresholds, SCORE_DECIMALS).tolist()
     return fitted
+
+
+def fit_crop_floor(scores: Scores) -> float:
+    """A score that one of a real crop's attributes all but always reaches.
+
+    It is well below the lowest seen, since other cameras' crops are less clear.
+    """
+    return round(_FLOOR_MARGIN * float(np.quantile(scores.max(axis=1), 0.002)), SCORE_DECIMALS)
 
 
 def _confusion_by_threshold(scores: Scores, labels: Labels) -> Confusion:

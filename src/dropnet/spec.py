@@ -14,6 +14,7 @@ THRESHOLD_SETS = ("f1", "accuracy", "balanced")
 Probability = Annotated[float, Meta(ge=0, le=1)]
 Side = Annotated[int, Meta(ge=16, le=1024)]
 FileName = Annotated[str, Meta(pattern=r"^\w[\w.-]*$")]
+Subject = Literal["person", "face"]
 Document = TypeVar("Document")
 
 
@@ -80,6 +81,8 @@ class Provenance(Struct, frozen=True):
     epochs: int
     dropnet_version: str
     started_from: str = ""  # The model that was fine-tuned. Its data is among `data`.
+    teacher: str = ""  # Its backbone.
+    unlabelled_crops: int = 0  # that only the teacher labelled
 
     def terms(self) -> str:
         restricted = [f"{source.terms} ({source.name})." for source in self.data if source.terms]
@@ -126,6 +129,8 @@ class ModelSpec(Vocabulary, frozen=True):
     activation_ranges: dict[str, tuple[float, float]]
     recalibrations: tuple[Recalibration, ...] = ()  # the oldest first
     targets: dict[str, Target] = {}  # by attribute
+    subject: Subject | None = None  # what a crop shows, if its trainer said so
+    crop_floor: Probability = 0  # A picture with every score below this is no crop.
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -12,11 +12,13 @@ _DATA_SETS = {
 
 
 def subject_of(spec: ModelSpec, named: str | None = None) -> str | None:
-    """The one that the user named, or else the one that the model's training data shows."""
+    """The one that the user named, or else the model's own, or what its training data shows."""
     if named is not None:
         if named not in CLASS_NAMES:
             raise unknown_name("subject", named, CLASS_NAMES)
         return named
+    if spec.subject:
+        return spec.subject
     # A label table has no terms, and its file's name says nothing.
     sets = [source.name.lower() for source in spec.provenance.data if source.terms]
     known = [s for s, starts in _DATA_SETS.items() if any(n.startswith(starts) for n in sets)]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import chain, compress
 from typing import TYPE_CHECKING, Any
 
+import cv2
 import numpy as np
 from PIL import Image
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from supervision import Detections
 
 MIN_SIDE = 12
+_LEAST_CONTRAST = 2  # a standard deviation, in levels of 255
 
 
 @dataclass(frozen=True)
@@ -165,15 +167,23 @@ class Tagger:
                 results.append(Result(item.source, error=item.error, box=box))
                 continue
             values, vector = next(rows)
-            if item.withheld:
+            if withheld := self.withheld(item, max(values)):
                 vector = [0] * len(names)
             tags, by_name = list(compress(names, vector)), dict(zip(names, values, strict=True))
-            results.append(Result(item.source, tags, vector, by_name, item.withheld, box=box))
+            results.append(Result(item.source, tags, vector, by_name, withheld, box=box))
         return results
+
+    def withheld(self, item: Prepared, top_score: float) -> Reason | None:
+        """Why a readable image gets no tags, if it gets none."""
+        if item.withheld or top_score >= self.model.spec.crop_floor:
+            return item.withheld
+        return _not_a_crop(
+            f"It does not look like one {self.model.spec.subject or 'crop'}", item.box
+        )
 
     def _prepare_crop(self, source: str, pixels: Pixels, box: Box | None = None) -> Prepared:
         crop = resize(pixels, self.model.spec.input_size)
-        return Prepared(source, crop, _too_small(pixels), box=box)
+        return Prepared(source, crop, _too_small(pixels) or _blank(crop, box), box=box)
 
     def _take(self, index: int, image: ImageInput, bgr: bool) -> tuple[str, ImageInput | Prepared]:
         """Names an image. What its owner may reuse or close after yielding it is read at once."""
@@ -227,6 +237,16 @@ def _too_small(pixels: Pixels) -> Reason | None:
         "too_small",
         f"At {width} x {height} pixels it cannot be judged: a side is under {MIN_SIDE}.",
     )
+
+
+def _blank(crop: Pixels, box: Box | None) -> Reason | None:
+    contrast = cv2.meanStdDev(crop[::4])[1].max()
+    return _not_a_crop("It is blank", box) if contrast < _LEAST_CONTRAST else None
+
+
+def _not_a_crop(cause: str, box: Box | None) -> Reason:
+    advice = "Check the box, or use --detect" if box else "For a whole scene, use --detect"
+    return Reason("not_a_crop", f"{cause}. {advice}.")
 
 
 def _encoded_size(image: ImageInput | Prepared) -> int:

@@ -94,7 +94,9 @@ def test_down_sampling_keeps_the_rarer_class_and_as_many_of_the_other():
 
 def test_over_sampling_draws_the_two_classes_equally_often():
     labels = (np.arange(20_000) < 400).astype(np.float32)[:, None]
-    batches = epoch_batches(Recipe(loss=Loss("oversample")), labels, epoch=0)
+    batches = epoch_batches(
+        Recipe(loss=Loss("oversample")), labels, np.arange(len(labels)), epoch=0
+    )
     assert labels[batches].mean() == pytest.approx(0.5, abs=0.02)
 
 

@@ -23,11 +23,20 @@ def train(
     start_from: Annotated[
         str | None, Option("--from", help="A model to fine-tune. Its weights' terms carry over.")
     ] = None,
+    unlabelled: Annotated[
+        list[Path] | None,
+        Option(help="A folder of crops for the recipe's teacher to label. May be repeated."),
+    ] = None,
+    others: Annotated[
+        list[Path] | None,
+        Option(help="A folder of pictures that are no crop, to turn away. May be repeated."),
+    ] = None,
 ) -> None:
     """Train a network, calibrate its scores and fit its thresholds."""
     from dropnet.train.datasets import read_data_set
     from dropnet.train.datasets.summary import describe
     from dropnet.train.recipe import read_recipe
+    from dropnet.train.unlabelled import Unlabelled
 
     chosen = read_recipe(recipe, epochs=epochs, loss=loss, backbone=backbone, start_from=start_from)
     with needs_extra("train"):
@@ -36,10 +45,11 @@ def train(
     keep_freed_memory()
     sets = [read_data_set(path) for path in data]
     training, validation = job.choose_crops(chosen, sets)
+    pictures = Unlabelled.find(unlabelled or [], others or [])
     with joined_team() as team:
         if not team.leads:
-            return job.assist(training, validation, out, team)
+            return job.assist(training, validation, out, team, pictures)
         log("\n".join(describe(sets, training, validation)))
         with progress_bar() as progress:
-            job.train(chosen, training, validation, out, team, progress)
+            job.train(chosen, training, validation, out, team, progress, pictures)
     log(f"Next: dropnet audit {out}, or dropnet export {out} --out MODEL_DIR")

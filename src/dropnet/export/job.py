@@ -84,6 +84,8 @@ def export_run(run_folder: Path, out: Path, log: Callable[[str], None]) -> Model
         provenance=run.provenance,
         terms=run.provenance.terms(),
         activation_ranges=ranges,
+        subject=run.recipe.subject,
+        crop_floor=run.outcome.crop_floor,
     )
     card = model_card(
         out.resolve().name, run.recipe.about, spec, counts, len(samples.validation_crops)

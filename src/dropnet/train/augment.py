@@ -1,4 +1,4 @@
-"""Random changes to a whole batch at once, on its device. None of them changes a hue."""
+"""Random changes to a whole batch at once, on its device. Each keeps a colour its name."""
 
 import math
 
@@ -8,12 +8,17 @@ from torch.nn import functional
 
 from dropnet.train.recipe import Augmentation
 
+_REFRAMING = 2.5  # times the usual zoom and sideways shift: a very tight box, or a very loose one
+
 
 def augment(pixels: Tensor, settings: Augmentation) -> Tensor:
     """pixels: float [N, 3, H, W], from 0 to 255."""
     pixels = _move(pixels, settings)
     if settings.light:
         pixels = _relight(pixels, settings.light)
+    if settings.cast:
+        gains = torch.stack([1 + _spread(pixels, settings.cast) for _ in "RGB"], dim=1)
+        pixels = (pixels * gains.view(-1, 3, 1, 1)).clamp(0, 255)
     if settings.erase:
         pixels = _erase(pixels, settings.erase)
     return pixels
@@ -24,17 +29,23 @@ def _spread(pixels: Tensor, limit: float) -> Tensor:
     return (torch.rand(len(pixels), device=pixels.device) * 2 - 1) * limit
 
 
+def _chosen(pixels: Tensor, share: float) -> Tensor:
+    return _spread(pixels, 1).abs() < share
+
+
 def _move(pixels: Tensor, settings: Augmentation) -> Tensor:
     _, _, height, width = pixels.shape
-    scale = 1 + _spread(pixels, settings.zoom)
-    x_scale = scale * (1 + _spread(pixels, settings.zoom / 2))
+    reach = 1.0 + (_REFRAMING - 1) * _chosen(pixels, settings.reframe) if settings.reframe else 1.0
+    scale = (1 + _spread(pixels, settings.zoom)) ** reach
+    x_scale = scale * (1 + _spread(pixels, settings.zoom / 2)) ** (2 * reach - 1)
     if settings.mirror:
         x_scale = torch.where(_spread(pixels, 1) < 0, -x_scale, x_scale)
     angle = _spread(pixels, math.radians(settings.rotation))
     cos, sin = angle.cos(), angle.sin()
     # The grid runs from -1 to 1 on both axes, whatever the crop's shape.
-    x_row = [x_scale * cos, -scale * sin * height / width, _spread(pixels, 2 * settings.shift)]
-    y_row = [x_scale * sin * width / height, scale * cos, _spread(pixels, 2 * settings.shift)]
+    across, down = (_spread(pixels, 2 * settings.shift) for _ in range(2))
+    x_row = [x_scale * cos, -scale * sin * height / width, across * reach]
+    y_row = [x_scale * sin * width / height, scale * cos, down]
     matrices = torch.stack(x_row + y_row, dim=1).view(-1, 2, 3)
     grid = functional.affine_grid(matrices, list(pixels.shape), align_corners=False)
     return functional.grid_sample(pixels, grid, padding_mode="border", align_corners=False)
@@ -54,6 +65,6 @@ def _erase(pixels: Tensor, share: float) -> Tensor:
         reach = 0.3 + _spread(pixels, 0.15)
         return (places - _spread(pixels, 1)[:, None]).abs() < reach[:, None]
 
-    chosen = (_spread(pixels, 1).abs() < share).view(-1, 1, 1)
+    chosen = _chosen(pixels, share).view(-1, 1, 1)
     hidden = chosen & band(pixels.shape[2])[:, :, None] & band(pixels.shape[3])[:, None, :]
     return pixels.masked_fill(hidden[:, None], 127)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from dropnet.errors import DropnetError
 from dropnet.files import write_atomically
+from dropnet.train.guidance import Guidance
 from dropnet.train.losses import Objective
 from dropnet.train.network import DropNet
 from dropnet.train.processes import Team
@@ -50,6 +51,7 @@ class TrainingState:
     tallies: Tallies
     optimiser: torch.optim.Optimizer
     scaler: torch.amp.GradScaler
+    guidance: Guidance | None = None
     step: int = 0
     history: list[Epoch] = field(default_factory=list)
 

@@ -24,6 +24,11 @@ class Examples:
     crops: Crops
     labels: Labels
     people: Indices  # from 0
+    shifts: Floats | None = None  # [N, A], see set_priors.py
+
+    def shifted(self, log_odds: Floats) -> Floats:
+        """The log odds for one who knows which data set each crop is from."""
+        return log_odds if self.shifts is None else log_odds + self.shifts
 
     def sample(self, count: int) -> "Examples":
         rows = np.random.default_rng(0).permutation(len(self.crops))[:count]
@@ -34,7 +39,7 @@ def end_epoch(
     state: TrainingState, recipe: Recipe, training: Examples, validation: Examples, steps: int
 ) -> None:
     tallies, epoch = state.tallies, len(state.history) + 1
-    unseen = log_odds(state, state.average.predict(validation.crops))
+    unseen = validation.shifted(log_odds(state, state.average.predict(validation.crops)))
     if not math.isfinite(tallies.epoch_loss.item() + unseen.sum()):
         raise DropnetError(
             f"Training diverged in epoch {epoch}. Lower the recipe's learning_rate, and train "

@@ -6,7 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 from rich.progress import Progress
 
-from dropnet.calibration import fit_calibration, fit_thresholds, positive_rates
+from dropnet.calibration import fit_calibration, fit_crop_floor, fit_thresholds, positive_rates
 from dropnet.evaluation import evaluate
 from dropnet.metrics import METRIC_TITLES, percent_text
 from dropnet.thresholds import rules_by_set
@@ -34,17 +34,22 @@ def finish(
     """Each pair is training, then validation."""
     training, validation = examples
     seen, unseen = (state.kept.predict(part.crops) for part in examples)
-    over_epochs = np.nanmean([log_odds(state, seen), state.tallies.log_odds.cpu().numpy()], axis=0)
-    judged = judge_labels(run.recipe, training, over_epochs, validation, log_odds(state, unseen))
+    at_the_end, unseen_odds = training.shifted(log_odds(state, seen)), log_odds(state, unseen)
+    over_epochs = np.nanmean([at_the_end, state.tallies.log_odds.cpu().numpy()], axis=0)
+    judged = judge_labels(
+        run.recipe, training, over_epochs, validation, validation.shifted(unseen_odds)
+    )
 
     truth, names = judged[1].truth, run.vocabulary.attributes
     # Without the loss's lean, which the pull toward a shared fit would keep in rare attributes.
-    upright = fit_calibration(log_odds(state, unseen), truth, validation.people)
+    upright = fit_calibration(unseen_odds, truth, validation.people)
     calibration = upright.after_shift(log_odds(state, np.zeros_like(unseen[:1]))[0])
     scores = calibration.scores(unseen)
     fitted = fit_thresholds(scores, truth, validation.people, positive_rates(judged[0].truth))
     thresholds = {key: dict(zip(names, values, strict=True)) for key, values in fitted.items()}
-    outcome = Outcome(tuple(state.history), calibration, thresholds, int(state.tallies.kept_epoch))
+    floor = fit_crop_floor(scores) if run.others_sha256 else 0
+    kept_epoch = int(state.tallies.kept_epoch)
+    outcome = Outcome(tuple(state.history), calibration, thresholds, kept_epoch, floor)
     run = replace(run, outcome=outcome)
 
     labels = np.concatenate([training.labels, validation.labels])

@@ -8,33 +8,36 @@ from pathlib import Path
 import numpy as np
 import torch
 from msgspec.structs import replace
+from rich.console import Console
 from rich.progress import Progress
 
 from dropnet import __version__
-from dropnet.calibration import positive_rates
 from dropnet.errors import DropnetError, unknown_name
-from dropnet.files import exclusive
+from dropnet.files import exclusive, sha256
 from dropnet.model_folder import ModelFolder
-from dropnet.spec import Provenance
-from dropnet.train import cache, fine_tuning, run_folder
-from dropnet.train.checkpoint import Tallies, TrainingState
+from dropnet.spec import InputSize, Provenance
+from dropnet.train import cache, fine_tuning, run_folder, set_priors, teacher
+from dropnet.train.checkpoint import TrainingState
 from dropnet.train.datasets import DataSet, LabelledCrops
 from dropnet.train.datasets.split import training_and_validation
 from dropnet.train.epoch_end import Examples
 from dropnet.train.finish import finish
-from dropnet.train.loop import fit, new_state
-from dropnet.train.losses import make_objective
+from dropnet.train.guidance import Guidance
+from dropnet.train.loop import fit
 from dropnet.train.network import DropNet
 from dropnet.train.processes import Team
 from dropnet.train.recipe import Recipe
 from dropnet.train.run_folder import Run
+from dropnet.train.start import new_network, starting_line, starting_state
+from dropnet.train.unlabelled import Unlabelled
 
-_CROPS_FOR_STATISTICS = 256
+_NONE = Unlabelled()
 
 
 def choose_crops(recipe: Recipe, sets: Sequence[DataSet]) -> tuple[LabelledCrops, LabelledCrops]:
     """The training and the validation crops."""
     training, validation = training_and_validation(sets, recipe.validation_share, recipe.seed)
+    training, validation = (set_priors.with_origins(part, sets) for part in (training, validation))
     if not recipe.attributes:
         return training, validation
     labelled = training.spelled_as(recipe.attributes).vocabulary.attributes
@@ -51,6 +54,7 @@ def train(
     folder: Path,
     team: Team,
     progress: Progress,
+    unlabelled: Unlabelled = _NONE,
 ) -> Run:
     """Starts the run, or goes on with it if the folder holds one with this recipe and data.
 
@@ -58,7 +62,7 @@ def train(
     """
     run_folder.check_usable(folder)
     _check_data(training, validation, min(recipe.batch_size, len(training)) // team.size)
-    run = _plan(_completed(recipe, len(training)), training, validation)
+    run = _plan(recipe, training, validation, unlabelled)
     folder.mkdir(parents=True, exist_ok=True)
     with exclusive(folder / run_folder.LOCK_FILE, folder):
         checkpoint = folder / run_folder.CHECKPOINT_FILE
@@ -70,30 +74,35 @@ def train(
                 progress.console.print(f"{folder} is already trained.")
                 team.wait_for_all()
                 return earlier
-        network = _new_network(run, resuming=checkpoint.exists())
+        network, parts = _new_network(run, resuming=checkpoint.exists()), (training, validation)
         run_folder.write_run(folder, run)
-        seen, held_out = _examples(run, training, validation, folder, progress)
-        team.wait_for_all()
-        state = _starting_state(run, network, seen, held_out, checkpoint, team)
-        progress.console.print(_starting_line(run, state))
-        fit(state, run.recipe, seen, held_out, checkpoint, progress)
-        run = finish(run, state, (training, validation), (seen, held_out), folder, progress)
-        del seen, held_out  # Windows cannot delete a mapped file.
+        state, examples = _fit(run, network, parts, unlabelled, folder, team, progress)
+        run = finish(run, state, parts, examples, folder, progress)
+        del state, examples  # Windows cannot delete a mapped file.
         cache.remove_cache(folder)
         checkpoint.unlink(missing_ok=True)
     return run
 
 
-def assist(training: LabelledCrops, validation: LabelledCrops, folder: Path, team: Team) -> None:
+def assist(
+    training: LabelledCrops,
+    validation: LabelledCrops,
+    folder: Path,
+    team: Team,
+    unlabelled: Unlabelled,
+) -> None:
     """Trains beside the leader, on the run and the decoded crops that it has written."""
     team.wait_for_all()
-    run, quiet = run_folder.read_run(folder), Progress(disable=True)
+    run, quiet = run_folder.read_run(folder), Progress(console=Console(quiet=True), disable=True)
     if not run.outcome:
-        checkpoint = folder / run_folder.CHECKPOINT_FILE
-        seen, held_out = _examples(run, training, validation, folder, quiet)
         network = _new_network(run, resuming=True)  # It gets the leader's weights.
-        state = _starting_state(run, network, seen, held_out, checkpoint, team)
-        fit(state, run.recipe, seen, held_out, checkpoint, quiet)
+        _fit(run, network, (training, validation), unlabelled, folder, team, quiet)
+
+
+def _new_network(run: Run, *, resuming: bool) -> DropNet:
+    return new_network(
+        run.recipe, len(run.vocabulary.attributes), run.input_size, resuming=resuming
+    )
 
 
 def _check_data(training: LabelledCrops, validation: LabelledCrops, batch_share: int) -> None:
@@ -105,23 +114,41 @@ def _check_data(training: LabelledCrops, validation: LabelledCrops, batch_share:
         raise DropnetError("No attribute has both positive and negative training labels.")
 
 
-def _completed(recipe: Recipe, crops: int) -> Recipe:
+def _completed(recipe: Recipe, training: LabelledCrops) -> Recipe:
     if recipe.start_from:
         spec = ModelFolder.open(recipe.start_from).spec
         if recipe.input_size not in (None, spec.input_size):
             raise DropnetError("A fine-tuned model keeps its size, so leave out input_size.")
         recipe = replace(recipe, backbone=spec.provenance.backbone, input_size=spec.input_size)
-    return recipe.sized_for(crops)
+        recipe = replace(recipe, subject=recipe.subject or spec.subject)
+    if recipe.teacher or recipe.patch_size:
+        recipe = replace(recipe, input_size=_input_size(recipe, training))
+    if recipe.teacher:
+        taught_by = _completed(replace(recipe.teacher, input_size=recipe.input_size), training)
+        recipe = replace(recipe, teacher=taught_by)
+    return recipe.sized_for(len(training))
 
 
-def _plan(recipe: Recipe, training: LabelledCrops, validation: LabelledCrops) -> Run:
-    # File names only, so that a run survives a move of its data.
+def _input_size(recipe: Recipe, training: LabelledCrops) -> InputSize:
+    return recipe.input_size or cache.usual_input_size(training.paths)
+
+
+def _plan(
+    recipe: Recipe, training: LabelledCrops, validation: LabelledCrops, unlabelled: Unlabelled
+) -> Run:
+    if unlabelled.crops and not recipe.teacher:
+        raise DropnetError("Unlabelled crops need a [teacher] in the recipe, to label them.")
+    for name in recipe.subjective:
+        if name not in training.vocabulary.attributes:
+            raise unknown_name("subjective attribute", name, training.vocabulary.attributes)
+    recipe = _completed(recipe, training)
     digest = hashlib.sha256()
     for part in (training, validation):
-        digest.update(b"\0".join(os.fsencode(path.name) for path in part.paths))
+        digest.update(_names(part.paths))
         digest.update(part.labels.tobytes())
+    digest.update(_names(unlabelled.crops))
     provenance = Provenance(
-        data=training.sources,
+        data=(*training.sources, *recipe.credits),
         training_crops=len(training),
         validation_crops=len(validation),
         backbone=recipe.backbone,
@@ -129,12 +156,29 @@ def _plan(recipe: Recipe, training: LabelledCrops, validation: LabelledCrops) ->
         loss=recipe.loss.name,
         epochs=recipe.epochs,
         dropnet_version=__version__,
+        teacher=recipe.teacher.backbone if recipe.teacher else "",
+        unlabelled_crops=len(unlabelled.crops),
     )
+    if recipe.teacher and recipe.teacher.start_from:
+        model = ModelFolder.open(recipe.teacher.start_from)
+        provenance = replace(provenance, data=fine_tuning.inherited(provenance, model).data)
     if recipe.start_from:
         provenance = fine_tuning.inherited(provenance, ModelFolder.open(recipe.start_from))
-    size = recipe.input_size or cache.usual_input_size(training.paths)
-    version, names, sources = run_folder.FORMAT_VERSION, training.vocabulary, training.sources
-    return Run(version, recipe, names, size, provenance, digest.hexdigest(), label_sources=sources)
+    return Run(
+        run_folder.FORMAT_VERSION,
+        recipe,
+        training.vocabulary,
+        _input_size(recipe, training),
+        provenance,
+        digest.hexdigest(),
+        label_sources=training.sources,
+        others_sha256=sha256(_names(unlabelled.others)) if unlabelled.others else "",
+    )
+
+
+def _names(paths: Sequence[Path]) -> bytes:
+    """File names only, so that a run survives a move of its data."""
+    return b"\0".join(os.fsencode(path.name) for path in paths)
 
 
 def _check_same(folder: Path, earlier: Run, run: Run) -> None:
@@ -145,6 +189,8 @@ def _check_same(folder: Path, earlier: Run, run: Run) -> None:
     ]
     if (earlier.data_sha256, earlier.vocabulary) != (run.data_sha256, run.vocabulary):
         differences.append("data")
+    if earlier.others_sha256 != run.others_sha256:
+        differences.append("other pictures")
     if differences:
         raise DropnetError(
             f"{folder} holds a run that differs in: {', '.join(differences)}. "
@@ -152,44 +198,39 @@ def _check_same(folder: Path, earlier: Run, run: Run) -> None:
         )
 
 
-def _new_network(run: Run, *, resuming: bool) -> DropNet:
-    recipe = run.recipe
+def _fit(
+    run: Run,
+    network: DropNet,
+    parts: tuple[LabelledCrops, LabelledCrops],
+    unlabelled: Unlabelled,
+    folder: Path,
+    team: Team,
+    progress: Progress,
+) -> tuple[TrainingState, tuple[Examples, Examples]]:
+    """What every process does. The leader decodes the crops first."""
+    recipe, checkpoint = run.recipe, folder / run_folder.CHECKPOINT_FILE
+    groups = [*(part.paths for part in parts), unlabelled.crops, unlabelled.others]
+    paths = [path for group in groups for path in group]
+    decoded = cache.cached_crops(paths, run.input_size, folder, progress)
+    *labelled, extra, others = np.split(decoded, np.cumsum([len(group) for group in groups[:-1]]))
+    if team.leads:
+        team.wait_for_all()
+
+    def examples_for(learner: Recipe) -> tuple[Examples, Examples]:
+        shifts = set_priors.shifts(parts, learner.loss.set_priors)
+        seen, held_out = (
+            Examples(crops, part.labels, part.people(), shift)
+            for crops, part, shift in zip(labelled, parts, shifts, strict=True)
+        )
+        return seen, held_out
+
+    taught, examples = None, examples_for(recipe)
+    if recipe.teacher:
+        taught = teacher.lessons(run, examples_for(recipe.teacher), extra, folder, team, progress)
+    guidance = Guidance(extra, others, taught, recipe.lessons) if taught or len(others) else None
     torch.manual_seed(recipe.seed)
-    pretrained = recipe.pretrained and not (resuming or recipe.start_from)
-    network = DropNet(recipe, len(run.vocabulary.attributes), pretrained=pretrained)
-    network.check_input(run.input_size)
-    return network
-
-
-def _examples(
-    run: Run, training: LabelledCrops, validation: LabelledCrops, folder: Path, progress: Progress
-) -> tuple[Examples, Examples]:
-    crops = cache.cached_crops(training.paths + validation.paths, run.input_size, folder, progress)
-    return (
-        Examples(crops[: len(training)], training.labels, training.people()),
-        Examples(crops[len(training) :], validation.labels, validation.people()),
-    )
-
-
-def _starting_state(
-    run: Run, network: DropNet, seen: Examples, held_out: Examples, checkpoint: Path, team: Team
-) -> TrainingState:
-    recipe, attributes, resuming = run.recipe, run.vocabulary.attributes, checkpoint.exists()
-    objective = make_objective(recipe, attributes, positive_rates(seen.labels))
-    network.start_at(objective.priors.logit())
-    if recipe.start_from and team.leads and not resuming:
-        sample = seen.sample(_CROPS_FOR_STATISTICS).crops
-        fine_tuning.load_model(network, ModelFolder.open(recipe.start_from), attributes, sample)
-    network.shift_outputs(objective.starting_outputs() - objective.priors.logit())
-    tallies = Tallies(torch.from_numpy(seen.labels), np.max(held_out.people).item() + 1)
-    state = new_state(network, objective, tallies, recipe, team)
-    if resuming:
-        state.restore(checkpoint)
-    return state
-
-
-def _starting_line(run: Run, state: TrainingState) -> str:
-    start = f"Resuming at step {state.step:,}" if state.step else f"Training {run.recipe.backbone}"
-    where = "CUDA, with mixed precision" if state.team.device.type == "cuda" else "the CPU"
-    processes = f", in {state.team.size} processes" if state.team.size > 1 else ""
-    return f"{start} on {where}{processes}."
+    attributes = run.vocabulary.attributes
+    state = starting_state(recipe, attributes, network, examples, checkpoint, team, guidance)
+    progress.console.print(starting_line(recipe, state))
+    fit(state, recipe, *examples, checkpoint, progress)
+    return state, examples

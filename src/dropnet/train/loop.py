@@ -3,19 +3,25 @@
 import copy
 import math
 import time
+from collections import defaultdict
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.random import Generator
 from rich.progress import Progress
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from dropnet.arrays import Indices
+from dropnet.arrays import Crops, Indices
 from dropnet.train.augment import augment
 from dropnet.train.checkpoint import Tallies, TrainingState
+from dropnet.train.degrade import degrade
 from dropnet.train.epoch_end import Examples, end_epoch
+from dropnet.train.guidance import Guidance, Pupil, others_loss
 from dropnet.train.losses import Objective
 from dropnet.train.losses.objective import Batch
 from dropnet.train.network import DropNet, as_pixels, to_device
@@ -28,16 +34,17 @@ CHECKPOINT_SECONDS = 60
 
 
 def new_state(
-    network: DropNet, objective: Objective, tallies: Tallies, recipe: Recipe, team: Team
+    network: DropNet,
+    objective: Objective,
+    tallies: Tallies,
+    recipe: Recipe,
+    team: Team,
+    guidance: Guidance | None = None,
 ) -> TrainingState:
     learner = objective.learner(network)
+    if guidance and guidance.taught:
+        learner = Pupil(learner, network, guidance.taught.features.shape[1])
     learner.to(team.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    kernels = [weights for weights in learner.parameters() if weights.ndim > 1]
-    scales_and_biases = [weights for weights in learner.parameters() if weights.ndim <= 1]
-    groups = [
-        {"params": scales_and_biases, "weight_decay": 0.0},
-        {"params": kernels, "weight_decay": recipe.optimiser.weight_decay},
-    ]
     return TrainingState(
         team,
         network,
@@ -46,9 +53,26 @@ def new_state(
         kept=copy.deepcopy(network),
         objective=objective.to(team.device),
         tallies=tallies.to(team.device),
-        optimiser=torch.optim.AdamW(groups, recipe.learning_rate, fused=True),
+        optimiser=torch.optim.AdamW(
+            _weight_groups(learner, network, recipe), recipe.learning_rate, fused=True
+        ),
         scaler=torch.amp.GradScaler(team.device.type, enabled=team.device.type == "cuda"),
+        guidance=guidance,
     )
+
+
+def _weight_groups(learner: nn.Module, network: DropNet, recipe: Recipe) -> list[dict[str, Any]]:
+    settings, backbone = recipe.optimiser, network.backbone
+    early = set(backbone.parameters()) - set(backbone.get_classifier().parameters())
+    groups: dict[tuple[float, bool], list[Tensor]] = defaultdict(list)
+    for weights in learner.parameters():
+        if weights.requires_grad:
+            share = settings.backbone_share if weights in early else 1
+            groups[share, weights.ndim > 1].append(weights)
+    return [
+        {"params": members, "share": share, "weight_decay": settings.weight_decay * kernels}
+        for (share, kernels), members in sorted(groups.items())
+    ]
 
 
 def fit(
@@ -60,23 +84,28 @@ def fit(
     progress: Progress,
 ) -> None:
     """Trains from `state.step` to the end. Every random draw depends only on seed and step."""
-    steps = len(epoch_batches(recipe, training.labels, 0))
+    steps = len(epoch_batches(recipe, training.labels, training.people, 0))
     task = progress.add_task("Training", total=recipe.epochs * steps, completed=state.step)
-    saved_at = time.monotonic()
+    saved_at, saving_took = time.monotonic(), 0.0
 
     def save_after(seconds: float) -> None:
-        nonlocal saved_at
-        if state.team.leads and time.monotonic() - saved_at > seconds:
+        nonlocal saved_at, saving_took
+        now = time.monotonic()
+        # A large network's checkpoint takes seconds, which must stay a small part of the run.
+        if state.team.leads and now - saved_at > seconds * max(saving_took, 1):
             state.save(checkpoint)
             saved_at = time.monotonic()
+            saving_took = saved_at - now
 
     for epoch in range(len(state.history), recipe.epochs):
         state.learner.train()
-        for rows in epoch_batches(recipe, training.labels, epoch)[state.step - epoch * steps :]:
+        batches = epoch_batches(recipe, training.labels, training.people, epoch)
+        for rows in batches[state.step - epoch * steps :]:
             seeds = np.random.SeedSequence([recipe.seed, state.step, state.team.rank])
             torch.manual_seed(seeds.generate_state(1)[0])
+            rate = learning_rate(recipe, (state.step + 0.5) / steps)
             for group in state.optimiser.param_groups:
-                group["lr"] = learning_rate(recipe, (state.step + 0.5) / steps)
+                group["lr"] = rate * group.get("share", 1)
             train_step(state, recipe, training, rows, epoch)
             _update_average(state, recipe.optimiser.average_epochs * steps)
             progress.advance(task)
@@ -93,27 +122,53 @@ def fit(
 def train_step(
     state: TrainingState, recipe: Recipe, training: Examples, rows: Indices, epoch: int
 ) -> None:
-    team, tallies = state.team, state.tallies
-    crops = to_device(training.crops[rows[team.share]], team.device)
-    pixels = augment(as_pixels(crops), recipe.augmentation)
-    on_gpu = state.scaler.is_enabled()
-    half = torch.float16 if on_gpu else torch.bfloat16
-    with torch.autocast(team.device.type, half, enabled=on_gpu or recipe.bfloat16):
-        outputs = state.learner(pixels.contiguous(memory_format=torch.channels_last))
-    outputs = team.whole_batch(outputs.float(), len(rows))
+    team, tallies, guidance = state.team, state.tallies, state.guidance
+    draws = np.random.default_rng([recipe.seed, state.step, 0])
+    crops = training.crops[rows]
+    if guidance:
+        unlabelled, others = guidance.draw(len(rows), draws)
+        crops = np.concatenate([crops, guidance.unlabelled[unlabelled], guidance.others[others]])
+    outputs = _forward(state, recipe, crops, draws)
+
+    loss = outputs.new_zeros(())
+    if guidance:
+        width = guidance.taught.features.shape[1] if guidance.taught else 0
+        outputs, features = outputs.split([outputs.shape[1] - width, width], dim=1)
+        log_odds, judged = state.objective.log_odds(outputs), len(rows) + len(unlabelled)
+        leanings = log_odds[:judged] - state.objective.priors.logit()
+        taught_rows = np.concatenate([rows, len(training.crops) + unlabelled])
+        loss = guidance.loss(leanings, features[:judged], taught_rows)
+        loss, outputs = loss + others_loss(log_odds[judged:]), outputs[: len(rows)]
+    if training.shifts is not None:
+        shifts = to_device(training.shifts[rows], team.device)
+        outputs = outputs + functional.pad(shifts, (0, outputs.shape[1] - shifts.shape[1]))
     labels, places = to_device(training.labels[rows], team.device), to_device(rows, team.device)
-    loss, dropped = state.objective(outputs, Batch(labels, tallies.testimony[places], epoch))
+    verdict = state.objective(outputs, Batch(labels, tallies.testimony[places], epoch))
     state.optimiser.zero_grad()
-    torch.autograd.backward(state.scaler.scale(loss * team.size))  # The team takes the mean.
+    # The team takes the mean.
+    torch.autograd.backward(state.scaler.scale((loss + verdict.loss) * team.size))
     state.scaler.step(state.optimiser)
     state.scaler.update()
 
     now, before = state.objective.log_odds(outputs.detach()), tallies.log_odds[places]
     tallies.log_odds[places] = torch.stack([now, before]).nanmean(dim=0)
-    tallies.times_dropped[places] += dropped
-    tallies.epoch_loss += loss.detach()
-    tallies.epoch_counts += torch.stack([dropped, ~labels.isnan()]).sum(dim=1)
+    tallies.times_dropped[places] += verdict.dropped
+    tallies.epoch_loss += verdict.loss.detach()
+    tallies.epoch_counts += torch.stack([verdict.dropped, ~labels.isnan()]).sum(dim=1)
     state.step += 1
+
+
+def _forward(state: TrainingState, recipe: Recipe, crops: Crops, draws: Generator) -> Tensor:
+    """The whole batch's outputs, of which this process works out its share."""
+    team, own = state.team, crops[state.team.share]
+    if recipe.augmentation.degrade:
+        own = degrade(own, recipe.augmentation.degrade, draws.spawn(team.size)[team.rank])
+    pixels = augment(as_pixels(to_device(own, team.device)), recipe.augmentation)
+    on_gpu = state.scaler.is_enabled()
+    half = torch.float16 if on_gpu else torch.bfloat16
+    with torch.autocast(team.device.type, half, enabled=on_gpu or recipe.bfloat16):
+        outputs = state.learner(pixels.contiguous(memory_format=torch.channels_last))
+    return team.whole_batch(outputs.float(), len(crops))
 
 
 def _update_average(state: TrainingState, steps: float) -> None:

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from dropnet.errors import DropnetError
-from dropnet.spec import InputSize, Probability
+from dropnet.spec import DataSource, InputSize, Probability, Subject
 
 _EPOCHS = 6
 _LEAST_STEPS = 200
@@ -34,12 +34,14 @@ class Loss(_Section, frozen=True):
     drop_rate: Probability | None = None  # None: by each attribute's difficulty
     balance: Probability = 0.5  # for "robust"
     compare_people: bool = True
+    set_priors: Probability = 0
     target: Share | Literal["source"] | dict[str, Share] = 0.5  # for "moon"
     q: Annotated[float, Meta(gt=0, le=1)] = 0.7  # for "gce"
 
 
 class Optimiser(_Section, frozen=True):
     learning_rate: Positive | None = None  # None: by where the weights start
+    backbone_share: Annotated[float, Meta(gt=0, le=1)] = 1  # of the rate, ahead of the classifier
     weight_decay: NotNegative = 0.05
     warmup_epochs: NotNegative = 0.5
     schedule: Literal["cosine", "steps"] = "cosine"
@@ -53,20 +55,38 @@ class Augmentation(_Section, frozen=True):
     zoom: Annotated[float, Meta(ge=0, le=0.5)] = 0.12
     shift: Annotated[float, Meta(ge=0, le=0.5)] = 0.06
     rotation: Annotated[float, Meta(ge=0, le=180)] = 5
+    reframe: Probability = 0
     light: Annotated[float, Meta(ge=0, le=0.9)] = 0.15
+    cast: Annotated[float, Meta(ge=0, le=0.2)] = 0
+    degrade: Probability = 0
     erase: Probability = 0.25
     noise: Probability = 0.15
 
 
+class Lessons(_Section, frozen=True):
+    """How much a student learns from its teacher. Its labels weigh 1."""
+
+    scores: NotNegative = 1.0
+    features: NotNegative = 1.0
+    unlabelled: Annotated[float, Meta(ge=0, le=16)] = 0.25  # crops for each labelled one
+
+
 class Recipe(_Section, frozen=True):
     about: str = ""  # For the model card.
+    subject: Subject | None = None  # What --detect looks for. None: by the data sets
+    subjective: tuple[str, ...] = ()  # The attributes whose labels are opinions.
+    credits: tuple[DataSource, ...] = ()  # For the pictures that come without labels.
     backbone: str = "mobilenetv4_conv_small.e2400_r224_in1k"
     pretrained: bool = True
+    weights_file: str = ""  # In the backbone's repository. Empty: the one that timm takes
+    patch_size: Annotated[int, Meta(ge=0, le=64)] = 0  # For a vision transformer. 0: as it is
+    frozen_until: str = ""  # The first of the backbone's modules that learns.
     start_from: str = ""  # A model to fine-tune, which then sets the backbone and the input size.
     attributes: tuple[str, ...] = ()  # Empty: all that the data labels
     input_size: InputSize | None = None  # None: by the shape of the crops
     epochs: Annotated[int, Meta(ge=0, le=100_000)] = 0  # 0: by the number of crops
     batch_size: Annotated[int, Meta(ge=2)] = 64
+    by_person: Probability = 0  # 0 draws each crop equally often, and 1 each person.
     bfloat16: bool = False  # On a CPU. CUDA always has mixed precision.
     dropout: Annotated[float, Meta(ge=0, lt=1)] = 0.2
     validation_share: Share = 0.1
@@ -74,6 +94,15 @@ class Recipe(_Section, frozen=True):
     loss: Loss = Loss()
     optimiser: Optimiser = Optimiser()
     augmentation: Augmentation = Augmentation()
+    teacher: "Recipe | None" = None
+    lessons: Lessons = Lessons()
+
+    def __post_init__(self) -> None:
+        teacher = self.teacher
+        if teacher and (teacher.teacher or teacher.attributes):
+            raise ValueError("a teacher has no teacher or attributes of its own")
+        if teacher and teacher.input_size not in (None, self.input_size):
+            raise ValueError("a teacher takes its student's input_size")
 
     def sized_for(self, crops: int) -> "Recipe":
         """With a number of epochs. A few hundred crops need many, to make enough steps."""

@@ -26,6 +26,7 @@ RUN_FILE = "run.json"
 CHECKPOINT_FILE = "checkpoint.pt"
 WEIGHTS_FILE = "weights.safetensors"
 SAMPLES_FILE = "samples.npz"
+TEACHER_FOLDER = "teacher"
 LOCK_FILE = ".lock"
 
 
@@ -41,6 +42,7 @@ class Outcome(Struct, frozen=True):
     calibration: Calibration
     thresholds: dict[str, dict[str, float]]
     kept_epoch: int | None = None  # whose weights the run holds, from 1. None: the last
+    crop_floor: float = 0
 
 
 class Run(Struct, frozen=True):
@@ -52,6 +54,7 @@ class Run(Struct, frozen=True):
     data_sha256: str
     outcome: Outcome | None = None  # None until training has ended
     label_sources: tuple[DataSource, ...] = ()  # The provenance's data also has a starting model's.
+    others_sha256: str = ""  # of the names of the pictures that are no crop, if it had any
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,7 @@ def check_usable(folder: Path) -> None:
     """Training writes only into a new folder, an empty one, or a run folder."""
     if not folder.exists() or (folder / RUN_FILE).is_file():
         return
-    leftovers = {LOCK_FILE, RUN_FILE + PARTIAL_SUFFIX}
+    leftovers = {LOCK_FILE, TEACHER_FOLDER, RUN_FILE + PARTIAL_SUFFIX}
     if not folder.is_dir() or any(path.name not in leftovers for path in folder.iterdir()):
         raise DropnetError(f"{folder} exists and is not a run folder. Choose another --out.")
 

@@ -6,15 +6,26 @@ from dropnet.arrays import Floats, Indices, Labels
 from dropnet.train.recipe import Recipe
 
 
-def epoch_batches(recipe: Recipe, labels: Labels, epoch: int) -> Indices:
+def epoch_batches(recipe: Recipe, labels: Labels, people: Indices, epoch: int) -> Indices:
     """[steps, batch size]: rows of `labels`."""
     draws = np.random.default_rng([recipe.seed, epoch])
     if recipe.loss.name == "oversample":
         rows = draws.choice(len(labels), len(labels), p=oversampling_chances(labels))
+    elif recipe.by_person:
+        rows = draws.permutation(
+            _in_proportion(np.bincount(people)[people] ** -recipe.by_person, draws)
+        )
     else:
         rows = draws.permutation(len(labels))
     size = min(recipe.batch_size, len(rows))
     return rows[: len(rows) // size * size].reshape(-1, size)
+
+
+def _in_proportion(weights: Floats, draws: np.random.Generator) -> Indices:
+    """As many rows as weights. Each comes as often as its weight says, give or take one."""
+    order = draws.permutation(len(weights))
+    ends = np.cumsum(weights[order]) / weights.mean()
+    return order[np.searchsorted(ends[:-1], np.arange(len(weights)) + draws.random())]
 
 
 def oversampling_chances(labels: Labels) -> Floats:

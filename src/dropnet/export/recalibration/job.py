@@ -9,6 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 from rich.progress import Progress
 
+from dropnet.calibration import fit_crop_floor
 from dropnet.errors import DropnetError
 from dropnet.export.card import CARD_FILE, about_in, model_card
 from dropnet.export.new_folder import check_unused, write_new_folder
@@ -82,6 +83,7 @@ def calibrate_model(
         thresholds={key: rule.thresholds for key, rule in fit.rules.items()},
         files={key: ModelFile(old.files[key].name, sha256(graph)) for key, graph in graphs.items()},
         parity=parity,
+        crop_floor=min(old.crop_floor, fit_crop_floor(fit.calibration.scores(logits))),
         provenance=provenance,
         terms=provenance.terms(),
         recalibrations=(

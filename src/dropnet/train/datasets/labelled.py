@@ -22,6 +22,7 @@ class LabelledCrops:
     identities: list[str]  # "" where the person is not known
     sources: tuple[DataSource, ...]
     closed_groups: frozenset[str] = frozenset()  # where no for all members is no for any other
+    origins: Indices | None = None  # each crop's data set, from 0, once several are joined
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -32,6 +33,7 @@ class LabelledCrops:
             paths=[self.paths[row] for row in rows],
             labels=self.labels[rows],
             identities=[self.identities[row] for row in rows],
+            origins=None if self.origins is None else self.origins[rows],
         )
 
     def people(self) -> Indices:
