@@ -33,29 +33,36 @@ def tagging_speeds(model):
         yield device, precision, crops_per_second(runner, crops, repeats=21)
 
 
-def training_speeds(model):
+def training_speeds(model, device="cuda", repeats=21):
     if not importlib.util.find_spec("timm"):
         return
     import torch
 
-    from dropnet.train.loop import Examples, new_state, train_step
-    from dropnet.train.network import DropNet
+    from dropnet.train.epoch_end import Examples
+    from dropnet.train.loop import train_step
+    from dropnet.train.processes import Team
     from dropnet.train.recipe import Recipe
+    from dropnet.train.start import new_network, starting_state
 
-    if not torch.cuda.is_available():
+    backend = torch.get_device_module(device)
+    if not backend.is_available():
         return
-    recipe, attributes = Recipe(backbone=model.spec.provenance.backbone), len(model.spec.attributes)
-    crops = crop_views([], model.spec.input_size, 32)
+    spec, team = model.spec, Team(torch.device(device))
+    recipe = Recipe(backbone=spec.provenance.backbone, epochs=1)
+    crops = crop_views([], spec.input_size, 32)
+    rows = np.arange(len(crops))
+    examples = Examples(crops, np.zeros((len(crops), len(spec.attributes)), np.float32), rows)
     for precision in ("fp32", "mixed"):
-        state = new_state(DropNet(recipe, attributes), recipe, torch.device("cuda"))
-        state.scaler = torch.amp.GradScaler("cuda", enabled=precision == "mixed")
+        network = new_network(recipe, len(spec.attributes), spec.input_size, resuming=True)
+        state = starting_state(recipe, spec.attributes, network, (examples, examples), team)
+        state.scaler = torch.amp.GradScaler(device, enabled=precision == "mixed")
+        state.learner.train()
 
         def step(batch, state=state):
-            labels = np.zeros((len(batch), attributes), np.float32)
-            train_step(state, recipe, Examples(batch, labels))
-            torch.cuda.synchronize()
+            train_step(state, recipe, examples, rows[: len(batch)], epoch=0)
+            backend.synchronize()
 
-        yield "cuda, training", precision, crops_per_second(step, crops, repeats=21)
+        yield f"{device}, training", precision, crops_per_second(step, crops, repeats=repeats)
 
 
 def main(names):

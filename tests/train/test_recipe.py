@@ -49,3 +49,9 @@ def test_a_mistake_in_a_recipe_is_named(tmp_path, text, message):
 def test_an_unknown_loss_is_refused():
     with pytest.raises(DropnetError, match="focal"):
         read_recipe(None, loss="focal")
+
+
+def test_a_teacher_has_no_teacher(tmp_path):
+    (tmp_path / "recipe.toml").write_text("[teacher.teacher]")
+    with pytest.raises(DropnetError, match="no teacher"):
+        read_recipe(tmp_path / "recipe.toml")

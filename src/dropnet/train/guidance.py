@@ -15,7 +15,7 @@ from dropnet.train.network import DropNet, to_device
 from dropnet.train.recipe import Lessons
 
 _OTHERS_PER_CROP = 1 / 16
-_OTHERS_WEIGHT = 0.1
+_OTHERS_WEIGHT = 0.2
 _TEMPERATURE = 2.0
 
 

@@ -230,7 +230,7 @@ def _fit(
     guidance = Guidance(extra, others, taught, recipe.lessons) if taught or len(others) else None
     torch.manual_seed(recipe.seed)
     attributes = run.vocabulary.attributes
-    state = starting_state(recipe, attributes, network, examples, checkpoint, team, guidance)
+    state = starting_state(recipe, attributes, network, examples, team, checkpoint, guidance)
     progress.console.print(starting_line(recipe, state))
     fit(state, recipe, *examples, checkpoint, progress)
     return state, examples

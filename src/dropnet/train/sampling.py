@@ -12,9 +12,8 @@ def epoch_batches(recipe: Recipe, labels: Labels, people: Indices, epoch: int) -
     if recipe.loss.name == "oversample":
         rows = draws.choice(len(labels), len(labels), p=oversampling_chances(labels))
     elif recipe.by_person:
-        rows = draws.permutation(
-            _in_proportion(np.bincount(people)[people] ** -recipe.by_person, draws)
-        )
+        weights = np.bincount(people)[people] ** -float(recipe.by_person)
+        rows = draws.permutation(_in_proportion(weights, draws))
     else:
         rows = draws.permutation(len(labels))
     size = min(recipe.batch_size, len(rows))

@@ -35,12 +35,12 @@ def starting_state(
     attributes: tuple[str, ...],
     network: DropNet,
     examples: tuple[Examples, Examples],
-    checkpoint: Path,
     team: Team,
+    checkpoint: Path | None = None,
     guidance: Guidance | None = None,
 ) -> TrainingState:
     """`examples` are for training, and then for validation."""
-    (seen, held_out), resuming = examples, checkpoint.exists()
+    (seen, held_out), resuming = examples, checkpoint and checkpoint.exists()
     objective = make_objective(recipe, attributes, positive_rates(seen.labels))
     network.start_at(objective.priors.logit())
     if recipe.start_from and team.leads and not resuming:
@@ -49,7 +49,7 @@ def starting_state(
     network.shift_outputs(objective.starting_outputs() - objective.priors.logit())
     tallies = Tallies(torch.from_numpy(seen.labels), np.max(held_out.people).item() + 1)
     state = new_state(network, objective, tallies, recipe, team, guidance)
-    if resuming:
+    if checkpoint and resuming:
         state.restore(checkpoint)
     return state
 

@@ -45,7 +45,7 @@ def lessons(
         resuming = checkpoint.exists() or not team.leads
         network = new_network(recipe, len(attributes), run.input_size, resuming=resuming)
         network.predicts_roughly = recipe.bfloat16
-        state = starting_state(recipe, attributes, network, examples, checkpoint, team)
+        state = starting_state(recipe, attributes, network, examples, team, checkpoint)
         progress.console.print(f"The teacher: {starting_line(recipe, state)}")
         fit(state, recipe, *examples, checkpoint, progress)
         if team.leads:
