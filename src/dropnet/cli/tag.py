@@ -19,10 +19,10 @@ if TYPE_CHECKING:
 
 
 def tag(
-    paths: Annotated[list[Path], Argument(help="Images, videos, and folders to search.")],
+    paths: Annotated[list[str], Argument(help="Images, videos, and folders to search.")],
     model: Model,
     output: Annotated[
-        Path | None,
+        str | None,
         Option("--output", "-o", help="A .jsonl, .csv or .parquet file. A killed job resumes."),
     ] = None,
     thresholds: ThresholdSet = "f1",
@@ -33,6 +33,13 @@ def tag(
     restart: Annotated[
         bool, Option("--restart", help="Replace the results that dropnet wrote to the output.")
     ] = False,
+    ray: Annotated[
+        str | None,
+        Option(
+            metavar="ADDRESS",
+            help="Run on this Ray cluster: auto or HOST:PORT. Paths may then start with s3://.",
+        ),
+    ] = None,
     boxes: scene_options.Boxes = None,
     classes: scene_options.Classes = None,
     detect: scene_options.Detect = False,
@@ -45,6 +52,7 @@ def tag(
 ) -> None:
     """Tag people or faces: in crops, in given boxes, or wherever a detector finds them."""
     from dropnet.images import is_video
+    from dropnet.stores import is_url
     from dropnet.tagger import Tagger
     from dropnet.thresholds import parse_overrides
     from dropnet.walk import ImageWalk
@@ -52,13 +60,23 @@ def tag(
     scenes = scene_options.SceneOptions(
         boxes, classes, detect, subject, detector, min_confidence, margin, fps, annotate
     )
-    images = ImageWalk(paths, videos=bool(boxes or detect))
-    if not (boxes or detect) and any(is_video(path.name) for path in paths):
+    overrides = parse_overrides(threshold or ())
+    if ray is not None:
+        if boxes or detect:
+            raise DropnetError("--ray tags crops only. Leave out --ray, or --boxes and --detect.")
+        if restart:
+            raise DropnetError("--ray replaces nothing. Delete the output in place of --restart.")
+        _on_cluster(ray, paths, output, model, thresholds, overrides, device, precision, threads)
+        return
+    if any(map(is_url, [*paths, output or ""])):
+        raise DropnetError("Paths must be local, or with --ray they may start with s3://.")
+    images = ImageWalk(list(map(Path, paths)), videos=bool(boxes or detect))
+    if not (boxes or detect) and any(map(is_video, paths)):
         log("A video needs --detect or --boxes.")
     tagger = Tagger(
         model,
         thresholds=thresholds,
-        overrides=parse_overrides(threshold or ()),
+        overrides=overrides,
         device=device,
         precision=precision,
         threads=threads,
@@ -68,12 +86,49 @@ def tag(
     job = scenes.job(tagger, images)
     log(f"{tagger.model.name}: {tagger.precision} on {tagger.device}, {thresholds} thresholds")
     started = time.monotonic()
-    tally = _into_file(tagger, images, job, output, restart) if output else _to_stdout(job)
+    tally = _into_file(tagger, images, job, Path(output), restart) if output else _to_stdout(job)
     log(
         _summary(
             tally, "file" if job.has_boxes else "image", images.skipped, time.monotonic() - started
         )
     )
+    if tally.failed:
+        raise Exit(1)
+
+
+def _on_cluster(
+    address: str,
+    paths: list[str],
+    output: str | None,
+    model: str,
+    thresholds: str,
+    overrides: dict[str, float],
+    device: str,
+    precision: str,
+    threads: int | None,
+) -> None:
+    from dropnet.extras import needs_extra
+    from dropnet.model_folder import ModelFolder
+    from dropnet.outputs.parquet_folder import ParquetFolder
+    from dropnet.stores import open_store
+
+    if not output or Path(output).suffix.lower() != ".parquet":
+        raise DropnetError("--ray writes a folder of Parquet files. Name it: -o NAME.parquet")
+    with needs_extra("ray"):
+        from dropnet.cluster.driver import ClusterJob
+        from dropnet.cluster.inputs import Inputs
+
+    started = time.monotonic()
+    folder, inputs = ParquetFolder(open_store(output)), Inputs(paths)
+    job = ClusterJob(
+        inputs, folder, ModelFolder.open(model), thresholds, overrides, device, precision, threads
+    )
+    with progress_bar() as progress:
+        task = progress.add_task("Tagging", total=None)
+        tally = job.run(
+            address, log, lambda done, total: progress.update(task, completed=done, total=total)
+        )
+    log(_summary(tally, "image", inputs.skipped, time.monotonic() - started))
     if tally.failed:
         raise Exit(1)
 

@@ -1,7 +1,7 @@
 """Parquet, which is readable only when whole. Its rows wait in the ledger until the job ends."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from dropnet.files import atomic_write
 from dropnet.outputs.result_file import ResultFile, read_checksum
+from dropnet.results import Result
 
 _ROWS_IN_GROUP = 8192
 
@@ -18,7 +19,7 @@ _ROWS_IN_GROUP = 8192
 class ParquetFile(ResultFile):
     def chunks_without(self, sources: set[str]) -> Iterator[bytes]:
         encoder = msgspec.json.Encoder()
-        for rows in self._row_groups(self._schema()):
+        for rows in self._row_groups(_schema(self.attributes, self.has_boxes)):
             yield encoder.encode_lines(r for r in rows.to_pylist() if r["source"] not in sources)
 
     def recover(self) -> bool:
@@ -34,7 +35,7 @@ class ParquetFile(ResultFile):
     def finish(self) -> None:
         if self.path.exists() and not any(self.ledger.pending()):
             return
-        schema = self._schema()
+        schema = _schema(self.attributes, self.has_boxes)
         with atomic_write(self.path) as file:
             with pq.ParquetWriter(file, schema, compression="zstd") as writer:
                 for rows in self._row_groups(schema):
@@ -53,27 +54,36 @@ class ParquetFile(ResultFile):
         while records := [msgspec.json.decode(line) for line in islice(lines, _ROWS_IN_GROUP)]:
             yield pa.RecordBatch.from_pylist(records, schema)
 
-    def _schema(self) -> Any:
-        reason = pa.struct({"code": pa.string(), "message": pa.string()})
-        seconds = pa.float64()
-        place = {
-            "box": pa.list_(pa.int32()),
-            "box_id": pa.string(),
-            "confidence": pa.float64(),
-            "frame": pa.int64(),
-            "time": seconds,
-            "track": pa.struct(
-                {"id": pa.int64(), "start": seconds, "end": seconds, "frames": pa.int64()}
-            ),
+
+def parquet_bytes(results: list[Result], attributes: Sequence[str]) -> bytes:
+    """A whole file of records without boxes."""
+    rows = pa.Table.from_pylist(msgspec.to_builtins(results), _schema(attributes, has_boxes=False))
+    file = io.BytesIO()
+    pq.write_table(rows, file, compression="zstd")
+    return file.getvalue()
+
+
+def _schema(attributes: Sequence[str], has_boxes: bool) -> Any:
+    reason = pa.struct({"code": pa.string(), "message": pa.string()})
+    seconds = pa.float64()
+    place = {
+        "box": pa.list_(pa.int32()),
+        "box_id": pa.string(),
+        "confidence": pa.float64(),
+        "frame": pa.int64(),
+        "time": seconds,
+        "track": pa.struct(
+            {"id": pa.int64(), "start": seconds, "end": seconds, "frames": pa.int64()}
+        ),
+    }
+    return pa.schema(
+        {
+            "source": pa.string(),
+            "tags": pa.list_(pa.string()),
+            "vector": pa.list_(pa.int8()),
+            "scores": pa.struct({name: pa.float64() for name in attributes}),
+            "withheld": reason,
+            "error": reason,
+            **(place if has_boxes else {}),
         }
-        return pa.schema(
-            {
-                "source": pa.string(),
-                "tags": pa.list_(pa.string()),
-                "vector": pa.list_(pa.int8()),
-                "scores": pa.struct({name: pa.float64() for name in self.attributes}),
-                "withheld": reason,
-                "error": reason,
-                **(place if self.has_boxes else {}),
-            }
-        )
+    )

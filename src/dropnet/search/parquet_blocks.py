@@ -1,8 +1,9 @@
-"""Reads Parquet results."""
+"""Reads Parquet results: one file, or the folder that a cluster wrote."""
 
+import io
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
 import numpy as np
@@ -11,27 +12,37 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from dropnet.errors import DropnetError
+from dropnet.outputs.parquet_folder import ParquetFolder
 from dropnet.results import Result
 from dropnet.search.block import BLOCK_BYTES, Block, check_names, check_scores
+from dropnet.stores import is_url, open_store
 
 _ROWS_IN_BLOCK = 8192
 
 
 def read(path: Path, names: Sequence[str]) -> Iterator[Block]:
-    with path.open("rb") as file:
-        try:
-            parquet = pq.ParquetFile(file, buffer_size=BLOCK_BYTES, pre_buffer=False)
-            check_names(names, [field.name for field in parquet.schema_arrow.field("scores").type])
-            first = 1
-            for batch in parquet.iter_batches(_ROWS_IN_BLOCK, use_threads=False):
-                block = _block(batch, names)
-                check_scores(block, f"{path}, row", first)
-                yield block
-                first += len(batch)
-        except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
-            raise DropnetError(
-                f"{path} is damaged, or is no Parquet file from dropnet tag ({error})."
-            ) from error
+    if is_url(str(path)) or path.is_dir():
+        for name, content in ParquetFolder(open_store(str(path))).parts():
+            yield from _read_file(io.BytesIO(content), path / name, names)
+    else:
+        with path.open("rb") as file:
+            yield from _read_file(file, path, names)
+
+
+def _read_file(file: BinaryIO, path: Path, names: Sequence[str]) -> Iterator[Block]:
+    try:
+        parquet = pq.ParquetFile(file, buffer_size=BLOCK_BYTES, pre_buffer=False)
+        check_names(names, [field.name for field in parquet.schema_arrow.field("scores").type])
+        first = 1
+        for batch in parquet.iter_batches(_ROWS_IN_BLOCK, use_threads=False):
+            block = _block(batch, names)
+            check_scores(block, f"{path}, row", first)
+            yield block
+            first += len(batch)
+    except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
+        raise DropnetError(
+            f"{path} is damaged, or is no Parquet file from dropnet tag ({error})."
+        ) from error
 
 
 def _block(batch: Any, names: Sequence[str]) -> Block:

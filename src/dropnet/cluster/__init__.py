@@ -1,0 +1,7 @@
+"""`dropnet tag --ray`: one job on the machines of a Ray cluster."""
+
+import os
+
+# Ray reads these when it is imported.
+os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+os.environ.setdefault("RAY_DATA_LOG_LEVEL", "CRITICAL")  # We report a failure once, in plain words.

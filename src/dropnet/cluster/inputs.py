@@ -1,0 +1,98 @@
+"""The images of a job, on a shared disk or on S3: the driver lists them, and workers read them."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from dropnet.errors import DropnetError
+from dropnet.files import path_text
+from dropnet.images import MAX_FILE_BYTES, SUFFIXES
+from dropnet.results import Reason
+from dropnet.stores import is_url
+from dropnet.stores.s3 import NoSuchObject, S3Error, S3Path
+from dropnet.walk import ANNOTATED_SUFFIX, ImageWalk
+
+# Any other failure is the network's or the machine's. It stops the job, which can be repeated.
+_UNREADABLE = {
+    "AccessDenied": "You have no permission to read it.",
+    "InvalidObjectState": "It is archived. Restore it first.",
+}
+
+
+class Inputs:
+    """Yields each image's path or URL once, by the rules of `ImageWalk`."""
+
+    def __init__(self, paths: Sequence[str]) -> None:
+        self._local = ImageWalk([Path(path) for path in paths if not is_url(path)])
+        remote = dict.fromkeys(S3Path.parse(path) for path in paths if is_url(path))
+        self._objects = dict.fromkeys(str(path) for path in remote if path.is_object())
+        self._folders = dict.fromkeys(
+            path / "" for path in remote if str(path) not in self._objects
+        )
+        for folder in self._folders:
+            if next(folder.descendants(), None) is None:
+                raise DropnetError(f"There is no file or folder {folder}.")
+        self._skipped_objects = 0
+
+    @property
+    def skipped(self) -> int:
+        return self._local.skipped + self._skipped_objects
+
+    def identity(self) -> list[str]:
+        """Equal for two jobs that name the same places in the same words."""
+        local = (f"{path_text(path)}\0{path_text(path.resolve())}" for path in self._local.paths)
+        return sorted({*local, *self._objects, *map(str, self._folders)})
+
+    def landmarks(self) -> list[str]:
+        """A file of each local folder. A worker that lacks one has not mounted the disk."""
+        found = {}
+        for path in map(Path.absolute, self._local.paths):
+            if not path.is_dir():
+                found[path.parent] = str(path)
+                continue
+            with suppress(OSError, StopIteration), os.scandir(path) as entries:
+                found[path] = next(
+                    entry.path for entry in entries if not entry.name.startswith(".")
+                )
+        return list(found.values())
+
+    def __iter__(self) -> Iterator[str]:
+        self._skipped_objects = 0
+        yield from self._local
+        yield from self._objects
+        for folder in self._folders:
+            yield from self._walk(folder)
+
+    def _walk(self, folder: S3Path) -> Iterator[str]:
+        start = str(folder)
+        inner = tuple(u for u in map(str, self._folders) if u != start and u.startswith(start))
+        for name in folder.descendants():
+            url = start + name
+            if url.endswith("/") or url.startswith(inner) or url in self._objects:
+                continue
+            if _is_wanted(name):
+                yield url
+            else:
+                self._skipped_objects += 1
+
+
+def _is_wanted(name: str) -> bool:
+    *folders, file = name.split("/")
+    is_by_product = file.startswith("._") or file.endswith(ANNOTATED_SUFFIX)
+    is_hidden = any(folder.startswith(".") for folder in folders)
+    return file.lower().endswith(tuple(SUFFIXES)) and not (is_by_product or is_hidden)
+
+
+def download(url: str) -> bytes | Reason:
+    try:
+        content = S3Path.parse(url).content(MAX_FILE_BYTES)
+    except NoSuchObject:
+        return Reason("file_not_found", "There is no such file.")
+    except S3Error as error:
+        if error.code not in _UNREADABLE:
+            raise
+        return Reason("unreadable_image", _UNREADABLE[error.code])
+    if content is None:
+        return Reason("image_too_large", f"The file is over {MAX_FILE_BYTES >> 20} MiB.")
+    return content
