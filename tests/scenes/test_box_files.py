@@ -90,6 +90,7 @@ def test_every_format_gives_the_crops_own_scores_from_one_decode(tagger, street,
         "My boxes\n\nx2;y2;note;source;x1;y1\n50;99,0;a,b;frames\\002.bmp;10;20,2\n",
         '"source"\t"x1"\t"y1"\t"x2"\t"y2"\n"./frames/002.bmp"\t1e1\t20\t50\t99',
         "2 -1 11 21 40 79 0.9 -1 -1 -1\n",
+        HEADER + "002.bmp,10,20,50,99\n003.bmp,,,,\n",
         "0,1,1,1,0,0\n1,1,11,21,40,79\n",
     ],
 )
@@ -114,6 +115,16 @@ def test_other_classes_are_not_tagged_as_people(tagger, street):
     assert [r.box for r in records(job_of(tagger, labels, "0"))] == boxes[:2]
     write("labels/classes.txt", "dog\ncar\nperson\n")
     assert [r.box for r in records(job_of(tagger, labels))] == [boxes[2]]
+
+
+def test_mots_class_1_is_a_pedestrian_only_in_the_challenges_ground_truth(tagger):
+    for flag, kind in [(0.9, 2), (1, 0)]:
+        tracks = write("tracks.txt", f"1,1,1,1,20,20,1,1,0\n1,2,1,1,30,30,{flag},{kind},1\n")
+        with pytest.raises(DropnetError, match="several classes"):
+            job_of(tagger, tracks)
+    write("gt/labels.txt", "car\nperson\n")
+    job = job_of(tagger, write("gt/gt.txt", "1,1,1,1,20,20,1,1,1\n1,2,1,1,30,30,1,2,1\n"))
+    assert ([r.box_id for r in records(job)], job.left_out) == (["2"], {"car": 1})
 
 
 def test_boxes_drawn_on_another_size_are_not_cut(tagger, street):
@@ -144,6 +155,8 @@ def test_equal_names_in_two_folders_are_kept_apart(tagger, street):
         ("b.csv", HEADER + "009.bmp,1,2,30,40\n", "No image under the paths"),
         ("b.csv", "file,x,y,w,h\n002.bmp,1,2,30,40\n", "header source,x1,y1,x2,y2"),
         ("b.csv", HEADER, "holds no boxes"),
+        ("det.txt", "1,1,0.1,0.2,0.3,0.4\n", "no box in pixels"),
+        ("det.txt", "1,1,9,9,30,40\n2,1,1,012,9,30,40\n", "line 2: it has 7 values"),
         ("det.txt", "", "holds no boxes"),
         ("002.txt", "0 100 200 30 80\n", "200 looks like pixels"),
         ("002.txt", "0 0.1 0.2 0.3 0.2 0.3 0.4 0.1 0.4\n", "not a whole number"),
@@ -193,10 +206,13 @@ def test_a_killed_job_ends_with_each_box_once(tagger, street, name, monkeypatch)
 
 
 def test_the_command_says_what_it_left_out():
-    write("b.csv", HEADER + "001.bmp,0,0,20,40\n001.bmp,900,0,920,40\ngone.bmp,0,0,20,40\n")
+    lines = ["001.bmp,0,0,20,40", "001.bmp,900,0,920,40", "gone.bmp,0,0,20,40"]
+    lines = [f"person,{line}" for line in lines] + ["persn,001.bmp,0,0,30,40"]
+    write("b.csv", "class," + HEADER + "\n".join(lines))
     done = dropnet("tag", "frames", "-m", "pedestrian", "--boxes", "b.csv")
     good, bad = map(json.loads, done.stdout.splitlines())
     assert (good["box"], bad["error"]["code"]) == ([0, 0, 20, 40], "box_outside_image")
     assert done.returncode == 1
+    assert "other classes, which get no record: persn (1)" in done.stderr
     assert "get no record: 2" in done.stderr
     assert "not under the paths: 1, such as 'gone.bmp'" in done.stderr

@@ -1,6 +1,7 @@
 """Reads the boxes of the user's own detector."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,19 +11,31 @@ from dropnet.box_files.listed import BoxList, read_text
 from dropnet.errors import DropnetError, unknown_name
 from dropnet.subjects import CLASS_NAMES
 
+_LARGEST_SHARE = 2  # A box may reach past the edge.
+
 
 def read_boxes(path: Path, classes: Sequence[str] = (), subject: str | None = None) -> BoxList:
     """Keeps the boxes of `classes`. If none is named, and the file has several, the subject's."""
     listing = _read(path)
     if not listing.boxes:
         raise DropnetError(f"{path} holds no boxes.")
-    used = {box.category for boxes in listing.boxes.values() for box in boxes}
+    every = [box for boxes in listing.boxes.values() for box in boxes]
+    if not any(box.in_shares or max(map(abs, box.corners)) > _LARGEST_SHARE for box in every):
+        raise DropnetError(f"{path} holds no box in pixels. Shares of the image are for YOLO.")
+    used = Counter(box.category for box in every)
     names = {kind: listing.category_names.get(kind, kind) for kind in sorted(filter(None, used))}
     if not classes and len(names) < 2:
         return listing
     kept = _named(classes, names, path) if classes else {None, *_usual(subject, names, path)}
     boxes = {key: [b for b in found if b.category in kept] for key, found in listing.boxes.items()}
-    return replace(listing, boxes={key: found for key, found in boxes.items() if found})
+    left_out: Counter[str] = Counter()
+    for kind in used.keys() - kept:
+        left_out[names[kind] if kind else "no class"] += used[kind]
+    return replace(
+        listing,
+        boxes={key: found for key, found in boxes.items() if found},
+        left_out=dict(sorted(left_out.items())),
+    )
 
 
 def _read(path: Path) -> BoxList:

@@ -37,6 +37,7 @@ class BoxList:
     keys: Literal["name", "stem", "frame"]  # how the file refers to an image
     boxes: dict[str, list[ListedBox]]
     category_names: dict[str, str] = field(default_factory=dict)
+    left_out: dict[str, int] = field(default_factory=dict)  # boxes, by the name of their class
 
 
 def checked(x1: float, y1: float, x2: float, y2: float) -> tuple[float, float, float, float]:
@@ -63,6 +64,12 @@ def read_text(path: Path) -> str:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise DropnetError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def read_names(path: Path, first: int) -> dict[str, str]:
+    """Class names by number, from a file with one in each line. Empty if there is no such file."""
+    lines = read_text(path).splitlines() if path.is_file() else []
+    return {str(number): name.strip() for number, name in enumerate(lines, start=first)}
 
 
 @contextmanager

@@ -34,13 +34,11 @@ def read(path: Path, text: str, separator: str) -> BoxList:
             raise DropnetError(f"{path} has two columns named {twice[0]}. Keep one.")
         for cells in filter(any, rows):
             with reading(path, f"line {reader.line_num}", "Correct or remove the line."):
-                source, box = _source_and_box(header, cells)
-            boxes.setdefault(source, []).append(box)
+                source, listed = _source_and_boxes(header, cells)
+            if listed:
+                boxes.setdefault(source, []).extend(listed)
     except csv.Error as error:
         raise DropnetError(f"{path}, line {reader.line_num}: {error}.") from error
-    edges = (edge for listed in boxes.values() for box in listed for edge in box.corners)
-    if boxes and all(0 <= edge <= 1 for edge in edges):
-        raise DropnetError(f"{path} holds no box in pixels. Shares of the image are for YOLO.")
     return BoxList(path, "name", boxes)
 
 
@@ -48,12 +46,16 @@ def _is_header(cells: list[str]) -> bool:
     return set(COLUMNS) <= {cell.lower() for cell in cells}
 
 
-def _source_and_box(header: list[str], cells: list[str]) -> tuple[str, ListedBox]:
+def _source_and_boxes(header: list[str], cells: list[str]) -> tuple[str, list[ListedBox]]:
+    """An image in which the detector found nothing may have a row without a box."""
     if any(cells[len(header) :]):
         raise ValueError("it has more cells than the header")
     row = dict(zip(header, cells, strict=False))
-    if empty := [name for name in COLUMNS if not row.get(name)]:
+    empty = [name for name in COLUMNS if not row.get(name)]
+    if empty == list(COLUMNS[1:]):
+        return row["source"], []
+    if empty:
         raise ValueError(f"it has no {empty[0]}")
     corners = checked(*(number(_DECIMAL_COMMA.sub(".", row[name])) for name in COLUMNS[1:]))
     category, box_id = (row.get(name) or None for name in _OPTIONAL)
-    return row["source"], ListedBox(corners, category=category, box_id=box_id)
+    return row["source"], [ListedBox(corners, category=category, box_id=box_id)]

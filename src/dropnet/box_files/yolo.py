@@ -7,6 +7,7 @@ from dropnet.box_files.listed import (
     ListedBox,
     checked,
     number,
+    read_names,
     read_text,
     reading,
     whole_number,
@@ -25,9 +26,7 @@ def read(path: Path) -> BoxList:
         for file in files
         if file.name != _NAMES_FILE and not file.name.startswith("._") and (listed := _boxes(file))
     }
-    names = read_text(folder / _NAMES_FILE) if (folder / _NAMES_FILE).is_file() else ""
-    categories = {str(index): name.strip() for index, name in enumerate(names.splitlines())}
-    return BoxList(path, "stem", boxes, categories)
+    return BoxList(path, "stem", boxes, read_names(folder / _NAMES_FILE, first=0))
 
 
 def _boxes(file: Path) -> list[ListedBox]:

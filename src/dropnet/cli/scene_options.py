@@ -26,9 +26,7 @@ Classes = Annotated[
     _option("--class", help="The name or number of a class in --boxes. May be repeated."),
 ]
 Detect = Annotated[bool, _option("--detect", help="Find the people or faces, and tag each one.")]
-Subject = Annotated[
-    str | None, _option(help="person or face. Default: what the model was trained on.")
-]
+Subject = Annotated[str | None, _option(help="person or face. Default: the model's own subject.")]
 Detector = Annotated[
     str | None, _option(help="A YOLOX or YuNet file, its folder, or its name on Hugging Face.")
 ]
@@ -85,6 +83,9 @@ class SceneOptions:
         subject = subject_of(tagger.model.spec, self.subject)
         annotator = Annotator(self.annotate, files.paths) if self.annotate else None
         job = GivenBoxes(tagger, files, boxes, self.classes or (), subject, annotator)
+        if job.left_out:
+            counts = ", ".join(f"{name} ({count:,})" for name, count in job.left_out.items())
+            log(f"Boxes of other classes, which get no record: {counts}. --class chooses.")
         if job.without_boxes:
             log(f"Images without a box, which get no record: {job.without_boxes:,}.")
         if job.unmatched:
@@ -103,8 +104,8 @@ class SceneOptions:
         subject = subject_of(tagger.model.spec, self.subject)
         if subject is None:
             raise DropnetError(
-                f"The data of {tagger.model.name} does not tell what to detect. "
-                "Add --subject person or --subject face."
+                f"{tagger.model.name} does not say what its crops show. Add --subject person or "
+                "--subject face. A model says so itself if its recipe has a subject."
             )
         detection = open_detection(
             subject, self.detector, min_confidence=self.min_confidence, margin=self.margin

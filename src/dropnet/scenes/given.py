@@ -48,6 +48,7 @@ class GivenBoxes:
         self._boxes = matches.boxes
         self.files = [path for path in paths if path in self._boxes]
         self.without_boxes = len(paths) - len(self.files)
+        self.left_out = listing.left_out
         self.unmatched = [entry_text(listing, key) for key in matches.unmatched]
         self.settings = {
             "boxes": sha256(repr(listing.boxes).encode()),
