@@ -3,6 +3,7 @@
 import copy
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from graphlib import TopologicalSorter
 
 import numpy as np
 import onnx
@@ -48,6 +49,18 @@ class Wiring:
 
 def pads_with_zeros(node: onnx.NodeProto) -> bool:
     return any(attribute.name == "pads" and any(attribute.ints) for attribute in node.attribute)
+
+
+def sort_nodes(graph: onnx.GraphProto) -> None:
+    """Puts each node after those that it reads, as ONNX demands."""
+    nodes = copy.deepcopy(list(graph.node))
+    writers = {name: index for index, node in enumerate(nodes) for name in node.output}
+    reads = {
+        index: [writers[name] for name in node.input if name and name in writers]
+        for index, node in enumerate(nodes)
+    }
+    del graph.node[:]
+    graph.node.extend(nodes[index] for index in TopologicalSorter(reads).static_order())
 
 
 def tensor_values(

@@ -1,6 +1,5 @@
 """The INT8 graph, in the Q/DQ form that ONNX Runtime runs fastest on a CPU."""
 
-import copy
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import onnx
 from onnxruntime import quantization
 from onnxruntime.quantization.quant_utils import add_pre_process_metadata
 
+from dropnet.export.packing import Stem, pack, pixel_range, with_one_pixel_scale
 from dropnet.export.ranges import Ranges
 
 _QUANTISED_OPS = ("Conv", "Relu", "Clip", "Add", "MaxPool", "AveragePool", "GlobalAveragePool")
@@ -35,11 +35,12 @@ def quantised_tensors(model: onnx.ModelProto) -> list[str]:
 
 def quantise(model: onnx.ModelProto, ranges: Ranges) -> onnx.ModelProto:
     """Weights per channel as int8, and activations over `ranges` as uint8."""
-    model = copy.deepcopy(model)
+    model = with_one_pixel_scale(model)
+    stem = Stem.of(model)
     add_pre_process_metadata(model)
     overrides = {
         name: [{"rmin": np.float32(low), "rmax": np.float32(high)}]
-        for name, (low, high) in ranges.items()
+        for name, (low, high) in (ranges | pixel_range(model)).items()
     }
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "int8.onnx")
@@ -53,7 +54,9 @@ def quantise(model: onnx.ModelProto, ranges: Ranges) -> onnx.ModelProto:
             activation_type=quantization.QuantType.QUInt8,
             extra_options={"TensorQuantOverrides": overrides},
         )
-        return onnx.load(path)
+        int8 = onnx.load(path)
+    pack(int8, stem)
+    return int8
 
 
 class _BlankCrop:

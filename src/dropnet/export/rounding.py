@@ -4,8 +4,6 @@ Neighbouring inputs are correlated, so the error from rounding one weight can be
 not yet rounded (the method of GPTQ, Frantar et al. 2023).
 """
 
-import copy
-
 import numpy as np
 import onnx
 from numpy.lib.stride_tricks import sliding_window_view
@@ -13,6 +11,7 @@ from onnx.helper import get_attribute_value
 
 from dropnet.arrays import Crops, Floats
 from dropnet.export.inspection import Wiring, tensor_values
+from dropnet.export.packing import with_one_pixel_scale
 
 _LEVELS = 127
 _DAMPING = 0.01
@@ -22,7 +21,7 @@ _BLOCK = 64
 
 def with_rounded_weights(model: onnx.ModelProto, crops: Crops) -> onnx.ModelProto:
     """A copy whose weights are still floats, and lie on their channel's 8-bit grid."""
-    model = copy.deepcopy(model)
+    model = with_one_pixel_scale(model)
     wiring = Wiring(model)
     layers = list(filter(wiring.owns_weights, model.graph.node))
     shapes = [tuple(wiring.initializers[layer.input[1]].dims) for layer in layers]

@@ -5,7 +5,6 @@ TensorRT 11 has no precision flags: each layer runs in the type that the graph g
 
 import copy
 from collections.abc import Callable
-from graphlib import TopologicalSorter
 from typing import cast
 
 import numpy as np
@@ -15,7 +14,7 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from dropnet.arrays import Crops, Scores
 from dropnet.errors import DropnetError
-from dropnet.export.inspection import Wiring
+from dropnet.export.inspection import Wiring, sort_nodes
 from dropnet.runners.onnx_runtime import CpuRunner
 from dropnet.runners.tensorrt_engine import INPUT
 
@@ -50,18 +49,6 @@ def in_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
     half.graph.output[0].CopyFrom(model.graph.output[0])
     sort_nodes(half.graph)
     return half
-
-
-def sort_nodes(graph: onnx.GraphProto) -> None:
-    """Puts each node after those that it reads, as ONNX demands."""
-    nodes = copy.deepcopy(list(graph.node))
-    writers = {name: index for index, node in enumerate(nodes) for name in node.output}
-    reads = {
-        index: [writers[name] for name in node.input if name and name in writers]
-        for index, node in enumerate(nodes)
-    }
-    del graph.node[:]
-    graph.node.extend(nodes[index] for index in TopologicalSorter(reads).static_order())
 
 
 def on_cpu(graph: onnx.ModelProto, precision: str) -> Callable[[Crops], Scores]:

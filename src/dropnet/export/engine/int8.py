@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 from dropnet.arrays import Floats
-from dropnet.export.engine.graphs import sort_nodes
-from dropnet.export.inspection import Wiring, pads_with_zeros
+from dropnet.export.inspection import Wiring, pads_with_zeros, sort_nodes
 from dropnet.export.ranges import Ranges
 
 _OPSET = 19  # The first in which Q/DQ nodes take FP16. It changes nothing else that we use.
