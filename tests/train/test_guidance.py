@@ -118,7 +118,7 @@ def test_a_model_trained_with_other_pictures_turns_such_away(tmp_path):
     lines = [f"{n}.png,{('blue', 'red')[red]},{green}" for n, (red, green) in enumerate(rows)]
     (crops / "labels.csv").write_text("\n".join(["image,top,green_bottom", *lines]))
     others = save(tmp_path / "others", [patchwork(rng) for _ in range(100)])
-    text = TINY_RECIPE.replace("= 8", "= 12") + 'subject = "person"\n'
+    text = TINY_RECIPE.replace("= 8", "= 16") + 'subject = "person"\n'
     run(crops / "labels.csv", tmp_path / "run", text, others=[others])
     assert dropnet("export", tmp_path / "run", "--out", tmp_path / "model").returncode == 0
 

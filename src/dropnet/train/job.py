@@ -20,6 +20,7 @@ from dropnet.train import cache, fine_tuning, run_folder, set_priors, teacher
 from dropnet.train.checkpoint import TrainingState
 from dropnet.train.datasets import DataSet, LabelledCrops
 from dropnet.train.datasets.split import training_and_validation
+from dropnet.train.drawn_others import with_drawn
 from dropnet.train.epoch_end import Examples
 from dropnet.train.finish import finish
 from dropnet.train.guidance import Guidance
@@ -227,6 +228,7 @@ def _fit(
     taught, examples = None, examples_for(recipe)
     if recipe.teacher:
         taught = teacher.lessons(run, examples_for(recipe.teacher), extra, folder, team, progress)
+    others = with_drawn(others, examples[0].crops, recipe.seed)
     guidance = Guidance(extra, others, taught, recipe.lessons) if taught or len(others) else None
     torch.manual_seed(recipe.seed)
     attributes = run.vocabulary.attributes

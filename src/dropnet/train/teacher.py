@@ -60,6 +60,8 @@ def _teach(state: TrainingState, parts: list[Crops], progress: Progress) -> Taug
     task = progress.add_task("Labelling", total=sum(map(len, parts)))
     leanings, features = [], []
     priors = state.objective.priors.logit().cpu().numpy()
+    if state.kept.predicts_roughly:
+        state.kept.backbone.bfloat16()  # Once, where autocast would convert for each batch.
     for crops in parts:
         for start in range(0, len(crops), _CROPS_AT_ONCE):
             with state.kept.watching_features() as seen:
