@@ -15,7 +15,13 @@ Probability = Annotated[float, Meta(ge=0, le=1)]
 Side = Annotated[int, Meta(ge=16, le=1024)]
 FileName = Annotated[str, Meta(pattern=r"^\w[\w.-]*$")]
 Subject = Literal["person", "face"]
+Mark = Literal["subjective", "unreliable"]
 Document = TypeVar("Document")
+
+MARK_MEANINGS: dict[Mark, str] = {
+    "subjective": "its labels are the labellers' opinions",
+    "unreliable": "it was often wrong on validation crops, or had too few labels there to tell",
+}
 
 
 class InputSize(Struct, frozen=True, forbid_unknown_fields=True):
@@ -131,6 +137,7 @@ class ModelSpec(Vocabulary, frozen=True):
     targets: dict[str, Target] = {}  # by attribute
     subject: Subject | None = None  # what a crop shows, if its trainer said so
     crop_floor: Probability = 0  # A picture with every score below this is no crop.
+    marks: dict[str, tuple[Mark, ...]] = {}  # by attribute
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -139,6 +146,17 @@ class ModelSpec(Vocabulary, frozen=True):
         for name in THRESHOLD_SETS:
             if set(self.thresholds.get(name, ())) != set(self.attributes):
                 raise ValueError(f"the threshold set {name!r} needs one value for each attribute")
+        if unknown := sorted(self.marks.keys() - set(self.attributes)):
+            raise ValueError(f"it marks {unknown[0]!r}, which is no attribute")
+
+    def marked(self, mark: Mark) -> tuple[str, ...]:
+        return tuple(name for name in self.attributes if mark in self.marks.get(name, ()))
+
+    def on_other_pictures(self) -> str:
+        """What becomes of a picture that is no crop."""
+        if not self.crop_floor:
+            return "not turned away, so they get tags unless they are blank or tiny"
+        return f"turned away as not_a_crop when every score is under {self.crop_floor:.2g}"
 
     def sources(self, name: str) -> tuple[DataSource, ...]:
         """What a model made from this one inherits, with any terms that its owner wrote in."""

@@ -6,6 +6,8 @@ import pytest
 from playwright.sync_api import expect
 from support import PEOPLE
 
+from dropnet.spec import MARK_MEANINGS
+
 expect.set_options(timeout=20_000)
 
 CROP = PEOPLE[0].read_bytes()
@@ -105,6 +107,23 @@ def test_names_stay_text_in_the_page_and_in_the_curl_line(visit, start, model_co
     assert KEY not in page.content()
     assert MARKUP in run_copied_line(page, tmp_path)["tags"]
     assert not (tmp_path / "made").exists()
+
+
+def test_marks_stand_beside_their_attributes_and_tags(visit, start, model_copy):
+    spec = json.loads((model_copy / "spec.json").read_text().replace('"bag"', '"constructor"'))
+    marks = {"hat": ["unreliable"]}
+    (model_copy / "spec.json").write_text(json.dumps(spec | {"marks": marks}))
+    service = start(models=(str(model_copy),))
+    assert service.get("/v1/models").json()["models"][0]["marks"] == marks
+
+    page = visit(service)
+    hand_over(page, "drop", "a.jpg")
+    page.get_by_label("Threshold of hat", exact=True).fill("0")
+    expect(page.locator(".attribute:has(.mark) .title > *")).to_have_text(["hat", "unreliable"])
+    tag = page.locator("#tags").get_by_text("hat", exact=True)
+    assert tag.evaluate("tag => getComputedStyle(tag, '::after').content") == '"unreliable"'
+    legend = page.locator("#marks li:visible")
+    expect(legend).to_have_text([f"unreliable: {MARK_MEANINGS['unreliable']}."])
 
 
 def test_a_bad_file_shows_its_cause_and_another_model_tags_again(visit, service):

@@ -13,12 +13,13 @@ def info(
     model: Annotated[list[str] | None, Option("--model", "-m", help="The same.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show a model's attributes, thresholds, files and terms."""
+    """Show a model's attributes, thresholds, marks, files and terms."""
     import msgspec
 
     from dropnet.model_folder import ModelFolder
     from dropnet.shipped_files import shipped_models
-    from dropnet.spec import THRESHOLD_SETS
+    from dropnet.spec import MARK_MEANINGS, THRESHOLD_SETS
+    from dropnet.subjects import subject_of
 
     for name in [*(models or ()), *(model or ())] or shipped_models():
         folder = ModelFolder.open(name)
@@ -32,8 +33,11 @@ def info(
         lines = [
             f"{folder.name} ({folder.path})",
             f"Input: {spec.input_size.height} high, {spec.input_size.width} wide",
+            f"Subject: {subject_of(spec) or 'not stated'}",
+            f"Other pictures: {spec.on_other_pictures()}",
             f"Network: {trained.backbone}, {trained.epochs} epochs, {trained.loss} loss",
             *([f"Fine-tuned from {trained.started_from}"] if trained.started_from else []),
+            *([f"Teacher: {trained.teacher}"] if trained.teacher else []),
             *(f"Recalibrated {step.summary()}" for step in spec.recalibrations),
             *(f"Target of {key} under f1: {aim.summary()}" for key, aim in spec.targets.items()),
             *(f"Data: {source.name} ({source.credit})" for source in trained.data),
@@ -42,8 +46,12 @@ def info(
         ]
         shown.print(printable("\n".join(lines)))
         groups = {member: group for group, members in spec.groups.items() for member in members}
-        attributes = table("Attribute", "Group", numbers=THRESHOLD_SETS)
+        attributes = table("Attribute", "Group", "Marks", numbers=THRESHOLD_SETS)
         for attribute in spec.attributes:
             values = (f"{spec.thresholds[key][attribute]:.3f}" for key in THRESHOLD_SETS)
-            attributes.add_row(printable(attribute), printable(groups.get(attribute, "")), *values)
+            group, marks = groups.get(attribute, ""), ", ".join(spec.marks.get(attribute, ()))
+            attributes.add_row(printable(attribute), printable(group), marks, *values)
         shown.print(attributes)
+        for mark, meaning in MARK_MEANINGS.items():
+            if spec.marked(mark):
+                shown.print(f"{mark}: {meaning}.")

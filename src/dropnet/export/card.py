@@ -1,13 +1,16 @@
 """The model card: a model folder's README.md."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from dropnet.export.marks import UNRELIABLE_RULE
 from dropnet.metrics import METRIC_TITLES, Confusion, percent_text
-from dropnet.spec import ModelSpec
+from dropnet.spec import MARK_MEANINGS, ModelSpec, Provenance
+from dropnet.subjects import subject_of
 
 CARD_FILE = "README.md"
+MEASURED_HEADING = "## Measured on test sets"  # Its part holds for these weights alone.
 
 _CAUTION = "The scores describe appearance. They are no ground for decisions about a person."
 _LOSS_TITLES = {"drop": "the drop loss", "ce": "cross-entropy"}
@@ -20,37 +23,51 @@ def model_card(
     trained, size = spec.provenance, spec.input_size
     start = "from its pretrained weights from timm" if trained.pretrained else "from random weights"
     if trained.started_from:
-        start = f"fine-tuned from the model {_text(trained.started_from)}"
-    loss = _LOSS_TITLES.get(trained.loss, f"the {_text(trained.loss)} loss")
+        start = f"fine-tuned from the model {markdown_text(trained.started_from)}"
+    loss = _LOSS_TITLES.get(trained.loss, f"the {markdown_text(trained.loss)} loss")
+    subject = subject_of(spec)
     sections = [
-        f"# {_text(name)}",
+        f"# {markdown_text(name)}",
         about.strip(),
         _CAUTION,
         "## Terms",
-        f"The weights: {_text(spec.terms)}",
+        f"The weights: {markdown_text(spec.terms)}",
+        "## Pictures",
+        (f"It takes a crop of one {subject}. " if subject else "")
+        + f"Other pictures are {spec.on_other_pictures()}.",
         "## Training",
         f"`{trained.backbone}`, {start}, for {trained.epochs} epochs with {loss}. "
         f"{trained.training_crops:,} crops trained it, and {trained.validation_crops:,} others "
         "calibrated its scores and fitted its thresholds.",
-        *(f"Then it was recalibrated {_text(step.summary())}." for step in spec.recalibrations),
-        _table(["Data", "Credit"], [[_text(s.name), _text(s.credit)] for s in trained.data]),
+        _teaching(trained),
+        *(
+            f"Then it was recalibrated {markdown_text(step.summary())}."
+            for step in spec.recalibrations
+        ),
+        markdown_table(
+            ["Data", "Credit"],
+            [[markdown_text(s.name), markdown_text(s.credit)] for s in trained.data],
+        ),
         "## Files",
         f"Each takes `uint8 [N, {size.height}, {size.width}, 3]` RGB crops, and returns "
         f"`[N, {len(spec.attributes)}]` probabilities in the order of the table below.",
-        _table(
+        markdown_table(
             ["File", "Parity"],
             [[f"`{file.name}`", spec.parity[key].summary()] for key, file in spec.files.items()],
         ),
         "## Attributes",
         f"{_method(spec, crops)} A dash marks an attribute with no positive or no "
         "negative label there.",
-        _table(["Attribute", "Positives", *METRIC_TITLES.values()], _figures(spec, counts)),
+        markdown_table(
+            ["Attribute", "Positives", *METRIC_TITLES.values(), "Marks"], _figures(spec, counts)
+        ),
+        _legend(spec),
     ]
     if spec.targets:
-        aims = [[_text(name), target.summary()] for name, target in spec.targets.items()]
+        aims = [[markdown_text(name), target.summary()] for name, target in spec.targets.items()]
         sections += [
             "These attributes' `f1` thresholds were moved as far as a target needed.",
-            _table(["Attribute", "Target"], aims),
+            markdown_table(["Attribute", "Target"], aims),
         ]
     return "\n\n".join(filter(None, sections)) + "\n"
 
@@ -59,8 +76,30 @@ def about_in(folder: Path) -> str:
     """What the model's trainer wrote under the title of its card, if the folder has one."""
     if not (folder / CARD_FILE).is_file():
         return ""
-    opening = (folder / CARD_FILE).read_text("utf-8-sig", "replace").partition("\n## Terms")[0]
+    card = (folder / CARD_FILE).read_text("utf-8-sig", "replace")
+    opening = card.partition("\n## Terms")[0].partition(f"\n{MEASURED_HEADING}")[0]
     return re.sub(r"\A# .*", "", opening).replace(_CAUTION, "").strip()
+
+
+def _teaching(trained: Provenance) -> str:
+    if not trained.teacher:
+        return ""
+    text = f"It also learned from a teacher, `{trained.teacher}`."
+    if trained.unlabelled_crops:
+        text += (
+            f" {trained.unlabelled_crops:,} more crops were model-labelled: their only labels were "
+            "the teacher's scores."
+        )
+    return text
+
+
+def _legend(spec: ModelSpec) -> str:
+    lines = [f"- {mark}: {why}." for mark, why in MARK_MEANINGS.items() if spec.marked(mark)]
+    if spec.marked("unreliable"):
+        lines[-1] += f" That is, {UNRELIABLE_RULE}."
+        if spec.recalibrations:
+            lines[-1] += " An attribute that was not refitted keeps its earlier mark."
+    return "\n".join(lines)
 
 
 def _method(spec: ModelSpec, crops: int) -> str:
@@ -77,18 +116,19 @@ def _method(spec: ModelSpec, crops: int) -> str:
 
 def _figures(spec: ModelSpec, counts: Mapping[str, Confusion]) -> list[list[str]]:
     columns = [[*counts[key].metric(key), counts[key].mean(key)] for key in METRIC_TITLES]
-    names = [*map(_text, spec.attributes), "**Mean**"]
+    names = [*map(markdown_text, spec.attributes), "**Mean**"]
     positives = [*(f"{count:,.0f}" for count in counts["f1"].positives), ""]
+    marks = [*(", ".join(spec.marks.get(name, ())) for name in spec.attributes), ""]
     return [
-        [name, count, *(percent_text(value, decimals=1) for value in values)]
-        for name, count, *values in zip(names, positives, *columns, strict=True)
+        [name, count, *(percent_text(value, decimals=1) for value in values), mark]
+        for name, count, mark, *values in zip(names, positives, marks, *columns, strict=True)
     ]
 
 
-def _table(header: list[str], rows: list[list[str]]) -> str:
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
-def _text(name: str) -> str:
+def markdown_text(name: str) -> str:
     """Keeps a user's name from being read as Markdown or HTML."""
     return re.sub(r"[\\`*\[\]<>|&~$]|\b_|_\b", r"\\\g<0>", " ".join(name.split()))

@@ -10,6 +10,7 @@ from dropnet.errors import CheckFailed, DropnetError
 from dropnet.export.card import CARD_FILE, model_card
 from dropnet.export.equalise import equalised
 from dropnet.export.graph import Scorer, to_onnx
+from dropnet.export.marks import marks_by_attribute, unreliable_among
 from dropnet.export.new_folder import check_unused, write_new_folder
 from dropnet.export.quantise import quantise, quantised_tensors
 from dropnet.export.ranges import activation_ranges
@@ -73,8 +74,10 @@ def export_run(run_folder: Path, out: Path, log: Callable[[str], None]) -> Model
     else:
         log("INT8 is left out: the network has no convolutions.")
 
+    attributes = run.vocabulary.attributes
+    unreliable = unreliable_among(attributes, counts)
     spec = ModelSpec(
-        attributes=run.vocabulary.attributes,
+        attributes=attributes,
         groups=run.vocabulary.groups,
         format_version=FORMAT_VERSION,
         input_size=run.input_size,
@@ -86,6 +89,9 @@ def export_run(run_folder: Path, out: Path, log: Callable[[str], None]) -> Model
         activation_ranges=ranges,
         subject=run.recipe.subject,
         crop_floor=run.outcome.crop_floor,
+        marks=marks_by_attribute(
+            attributes, subjective=run.recipe.subjective, unreliable=unreliable
+        ),
     )
     card = model_card(
         out.resolve().name, run.recipe.about, spec, counts, len(samples.validation_crops)

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from starlette.responses import Response
 
 from dropnet.results import Reason, Result
-from dropnet.spec import InputSize
+from dropnet.spec import InputSize, Mark
 
 Name = Annotated[str, Meta(max_length=255)]
 
@@ -40,6 +40,7 @@ class Model(Struct):
     name: str
     attributes: tuple[str, ...]
     groups: dict[str, tuple[str, ...]]
+    marks: dict[str, tuple[Mark, ...]]
     thresholds: dict[str, dict[str, float]]
     input_size: InputSize
     device: str

@@ -64,6 +64,7 @@ def describe(tagger: Tagger) -> Model:
         name=tagger.model.name,
         attributes=spec.attributes,
         groups=spec.groups,
+        marks=spec.marks,
         thresholds=spec.thresholds,
         input_size=spec.input_size,
         device=tagger.device,

@@ -12,6 +12,7 @@ from rich.progress import Progress
 from dropnet.calibration import fit_crop_floor
 from dropnet.errors import DropnetError
 from dropnet.export.card import CARD_FILE, about_in, model_card
+from dropnet.export.marks import marks_by_attribute, unreliable_among
 from dropnet.export.new_folder import check_unused, write_new_folder
 from dropnet.export.recalibration import fitting
 from dropnet.export.recalibration.graphs import checked_graphs
@@ -78,6 +79,8 @@ def calibrate_model(
     sources = tuple(dict.fromkeys((*old.sources(model.name), *labelled.sources)))
     provenance = replace(old.provenance, data=sources)
     used = tuple(source.name for source in labelled.sources)
+    unreliable = unreliable_among(old.attributes, after).intersection(names)
+    unreliable |= set(old.marked("unreliable")).difference(names)
     spec = replace(
         old,
         thresholds={key: rule.thresholds for key, rule in fit.rules.items()},
@@ -92,6 +95,9 @@ def calibrate_model(
         ),
         targets={name: aim for name, aim in old.targets.items() if name not in names}
         | {name: replace(aim, reached=name not in fit.missed) for name, aim in aims.items()},
+        marks=marks_by_attribute(
+            old.attributes, subjective=old.marked("subjective"), unreliable=unreliable
+        ),
     )
     card = model_card(out.resolve().name, about_in(model.path), spec, after, len(labelled))
     files = {spec.files[key].name: graph for key, graph in graphs.items()}

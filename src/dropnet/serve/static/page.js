@@ -24,6 +24,19 @@ function tagsOf({ record }) {
   return decideTags(model, thresholdSet(), thresholds(), record.scores);
 }
 
+// An attribute may be named like a property of every object.
+const marksOf = (name) => (Object.hasOwn(model.marks, name) ? model.marks[name] : []);
+
+function markLabels(name) {
+  return marksOf(name).map((mark) => Object.assign(withText("small", mark), { className: "mark" }));
+}
+
+function tagItem(tag) {
+  const item = withText("li", tag);
+  item.dataset.marks = marksOf(tag).join(", ");
+  return item;
+}
+
 function statusOf(crop) {
   if (!crop.record) return "Tagging…";
   const reason = crop.record.error ?? crop.record.withheld;
@@ -44,7 +57,7 @@ function show() {
   const tags = tagsOf(chosen);
   if (element("picture").src !== picture) element("picture").src = picture;
   element("name").textContent = file.name;
-  element("tags").replaceChildren(...tags.map((tag) => withText("li", tag)));
+  element("tags").replaceChildren(...tags.map(tagItem));
   element("status").textContent = statusOf(chosen);
   element("status").className = record?.error ? "problem" : "quiet";
   element("retry").hidden = !["busy", "no_answer", "too_slow"].includes(record?.error?.code);
@@ -73,6 +86,7 @@ function attributeRow(name) {
   const row = fromTemplate("attribute-row");
   const slider = row.querySelector("input");
   row.querySelector(".name").textContent = name;
+  row.querySelector(".marks").append(...markLabels(name));
   slider.ariaLabel = `Threshold of ${name}`;
   slider.oninput = () => {
     overrides.set(name, slider.valueAsNumber);
@@ -87,6 +101,8 @@ function layOutAttributes() {
   const alone = model.attributes.filter((name) => !grouped.has(name));
   const rule = thresholdSet() === "balanced" ? "" : " (at most one)";
   const groups = Object.entries(model.groups).map(([name, members]) => [name + rule, members]);
+  const used = new Set(Object.values(model.marks).flat());
+  for (const line of element("marks").children) line.hidden = !used.has(line.dataset.mark);
   element("attributes").replaceChildren();
   for (const [title, names] of [["", alone], ...groups]) {
     const block = document.createElement("div");
