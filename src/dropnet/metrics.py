@@ -1,13 +1,14 @@
-"""Balanced accuracy, accuracy and F1, in percent. Unknown labels count nowhere."""
+"""Balanced accuracy, accuracy, F1 and calibration error. Unknown labels count nowhere."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from dropnet.arrays import Decisions, Floats, Labels
+from dropnet.arrays import Decisions, Floats, Labels, Scores
 
 # Each metric has the name of the threshold set that is fitted for it.
 METRIC_TITLES = {"balanced": "Balanced accuracy", "accuracy": "Accuracy", "f1": "F1"}
+CALIBRATION_BINS = 15
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Confusion:
         return cls(*(mask.sum(axis=0, dtype=np.float64) for mask in masks))
 
     def metric(self, name: str) -> Floats:
-        """NaN for an attribute that lacks positives or negatives, which cannot be judged."""
+        """In percent. NaN for an attribute that lacks positives or negatives."""
         hits, true_negatives = self.true_positives, self.negatives - self.false_positives
         with np.errstate(invalid="ignore", divide="ignore"):
             share = {
@@ -37,10 +38,29 @@ class Confusion:
         return np.where((self.positives > 0) & (self.negatives > 0), 100 * share, np.nan)
 
     def mean(self, name: str) -> float:
-        """Over the attributes that can be judged. NaN if there is none."""
-        values = self.metric(name)
-        judged = values[~np.isnan(values)]
-        return float(judged.mean()) if judged.size else float("nan")
+        return judged_mean(self.metric(name))
+
+
+def judged_mean(values: Floats) -> float:
+    """Over the attributes that can be judged. NaN if there is none."""
+    judged = values[~np.isnan(values)]
+    return float(judged.mean()) if judged.size else float("nan")
+
+
+def calibration_errors(scores: Scores, labels: Labels) -> Floats:
+    """Each attribute's expected calibration error, from 0 to 1. NaN if it cannot be judged.
+
+    In each of the equally wide bins of score, it is the gap between the mean score and the share
+    of positives. Bins weigh by their crops.
+    """
+    edges = np.arange(1, CALIBRATION_BINS) / CALIBRATION_BINS
+    errors = np.full(labels.shape[1], np.nan)
+    for column in np.flatnonzero((labels == 1).any(axis=0) & (labels == 0).any(axis=0)):
+        known = ~np.isnan(labels[:, column])
+        score, label = scores[known, column], labels[known, column]
+        gaps = np.bincount(np.digitize(score, edges), weights=score - label)
+        errors[column] = np.abs(gaps).sum() / known.sum()
+    return errors
 
 
 def percent_text(value: float, decimals: int = 2) -> str:

@@ -5,7 +5,7 @@ from typer import Exit, Option
 
 from dropnet.cli.console import console, log, printable, progress_bar, table
 from dropnet.cli.options import AsJson, Device, Model, Precision
-from dropnet.errors import DropnetError
+from dropnet.errors import DropnetError, unknown_name
 
 if TYPE_CHECKING:
     from dropnet.evaluation import Evaluation
@@ -18,15 +18,20 @@ def evaluate(
     model: Model,
     data: Annotated[
         list[Path],
-        Option(help="A data set's folder (its test part), or a label table. May be repeated."),
+        Option(
+            help="A data set's folder (its test part), or a label table. Repeat it to pool several."
+        ),
     ],
+    attributes: Annotated[
+        list[str] | None,
+        Option(metavar="NAME,NAME", help="Report only these, and their means. May be repeated."),
+    ] = None,
     device: Device = "auto",
     precision: Precision = "auto",
     as_json: AsJson = False,
 ) -> None:
     """Measure a model on labelled crops, under every threshold set."""
     import msgspec
-    import numpy as np
 
     from dropnet import evaluation
     from dropnet.tagger import Tagger
@@ -35,6 +40,7 @@ def evaluate(
     from dropnet.train.datasets.labelled import merge
 
     tagger = Tagger(model, device=device, precision=precision)
+    only = _named(attributes, tagger.attributes) if attributes else None
     sets = [read_data_set(path) for path in data]
     crops = merge([_crops_to_score(each, tagger.model.spec) for each in sets])
     crops = crops.spelled_as(tagger.attributes)
@@ -54,17 +60,26 @@ def evaluate(
             if result.error:
                 log(f"{result.source}: {result.error.message}")
 
-        scores = evaluation.score_files(tagger, crops.paths, show)
-    read = ~np.isnan(scores[:, 0])
-    rules = rules_by_set(tagger.model.spec, tagger.model.spec.thresholds)
-    figures = evaluation.evaluate(scores[read], crops.labels_in(tagger.model.spec)[read], rules)
+        labels = crops.labels_in(tagger.model.spec)
+        scored = evaluation.score_labelled(tagger, crops.paths, labels, show)
+    figures = scored.figures(rules_by_set(tagger.model.spec, tagger.model.spec.thresholds), only)
     if as_json:
         print(msgspec.json.encode(figures).decode())
     else:
         _print_tables(figures)
-    if failed := (~read).sum() + sum(len(each.missing) for each in sets):
+    if failed := len(crops) - len(scored) + sum(len(each.missing) for each in sets):
         log(f"{failed:,} images are missing or could not be read, and are not in these figures.")
         raise Exit(1)
+
+
+def _named(lists: list[str], known: tuple[str, ...]) -> list[str]:
+    # An attribute's own name may hold a comma.
+    parts = (part for text in lists for part in ([text] if text in known else text.split(",")))
+    names = [part.strip() for part in parts if part.strip()]
+    for name in names or [""]:
+        if name not in known:
+            raise unknown_name("attribute", name, known)
+    return names
 
 
 def _crops_to_score(data: "DataSet", spec: "ModelSpec") -> "LabelledCrops":
@@ -84,14 +99,15 @@ def _crops_to_score(data: "DataSet", spec: "ModelSpec") -> "LabelledCrops":
 
 
 def _print_tables(figures: "Evaluation") -> None:
-    from dropnet.metrics import METRIC_TITLES, percent_text
+    from dropnet.metrics import CALIBRATION_BINS, METRIC_TITLES, percent_text
 
     shown, titles = console(), tuple(METRIC_TITLES.values())
     shown.print("Each attribute, with each metric under its own threshold set:")
-    attributes = table("Attribute", numbers=("Positives", *titles))
+    attributes = table("Attribute", numbers=("Positives", *titles, "Calibration error"))
     for name, by_set in figures.by_attribute.items():
         own = (percent_text(by_set[metric][metric]) for metric in METRIC_TITLES)
-        attributes.add_row(printable(name), f"{figures.positives[name]:,}", *own)
+        error = percent_text(figures.calibration_errors[name], decimals=3)
+        attributes.add_row(printable(name), f"{figures.positives[name]:,}", *own, error)
     shown.print(attributes)
 
     judged = len(figures.by_attribute) - len(figures.left_out)
@@ -100,6 +116,15 @@ def _print_tables(figures: "Evaluation") -> None:
     for name, by_metric in figures.means.items():
         means.add_row(name, *map(percent_text, by_metric.values()))
     shown.print(means)
+    error = percent_text(figures.mean_calibration_error, decimals=3)
+    shown.print(
+        f"Mean expected calibration error: {error}, in {CALIBRATION_BINS} equal bins of score."
+    )
+    counted = " They have no tags, so each counts as a no for every attribute."
+    shown.print(
+        f"Withheld: {figures.withheld:,} of {figures.crops:,} crops."
+        + (counted if figures.withheld else "")
+    )
     if figures.left_out:
         names = printable(", ".join(figures.left_out))
         shown.print(f"Left out, for lack of positive or negative labels: {names}")
