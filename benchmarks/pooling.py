@@ -7,6 +7,7 @@ scores, or by its track's, so that all rows count the same crops.
 """
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,11 +22,12 @@ from dropnet.train.datasets import read_data_set
 from dropnet.train.datasets.split import training_and_validation
 
 
-def as_dropnet_pools(scores: Scores) -> Floats:
+def as_dropnet_pools(floor: float, scores: Scores) -> Floats:
+    """A track that has only crops under the floor gets no tags."""
     pool = Pool()
-    for row in scores:
+    for row in scores[scores.max(axis=1) >= floor]:
         pool.add(row)
-    return pool.scores()
+    return pool.scores() if pool.count else np.zeros(scores.shape[1])
 
 
 def mean_log_odds(scores: Scores) -> Floats:
@@ -49,7 +51,8 @@ def main() -> None:
     options = parser.parse_args()
 
     tagger, data = Tagger(options.model), read_data_set(options.data)
-    spec, crops, ways = tagger.model.spec, data.test, {"Pooled": as_dropnet_pools}
+    spec, crops = tagger.model.spec, data.test
+    ways = {"Pooled": partial(as_dropnet_pools, spec.crop_floor)}
     if options.part == "validation":  # The people that the default recipe keeps out of training.
         crops, ways = training_and_validation([data], share=0.1, seed=0)[1], OTHER_WAYS
     tracks: dict[tuple[str, ...], list[int]] = {}

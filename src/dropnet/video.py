@@ -56,6 +56,7 @@ class Video:
     def _frames(self, container: InputContainer, stream: av.VideoStream) -> Iterator[Frame]:
         step, length = 1 / float(stream.guessed_rate or _USUAL_RATE), _stated_length(stream)
         number, time, end = 0, -step, 0.0
+        colour_formats: set[tuple[str, int]] = set()
         for packet in container.demux(stream):
             try:
                 decoded = packet.decode()
@@ -63,6 +64,11 @@ class Video:
                 number, decoded = number + 1, []
                 self._damaged(f"Frame {number:,} cannot be read.")
             for picture in decoded:
+                if (
+                    colour_format := (picture.format.name, picture.colorspace)
+                ) not in colour_formats:
+                    _check_colours(picture)
+                    colour_formats.add(colour_format)
                 stated = _time_of(picture, stream)
                 time = stated if stated is not None and stated > time else time + step
                 number, end = number + 1, time + float(picture.duration * (stream.time_base or 0))
@@ -78,8 +84,7 @@ class Video:
 def frame_at(path: str, number: int, time: float) -> Pixels:
     """The frame that `Video` gave this number and time. Raises `ImageError`."""
     with suppress(av.FFmpegError, OSError, ValueError), _opened(path) as (container, stream):
-        # AVI stores no times, so FFmpeg's are wrong where frames are stored out of order.
-        if stream.time_base and not (container.format.name == "avi" and stream.has_b_frames):
+        if stream.time_base and _has_true_times(stream):
             start = int(max(time - _SEEK_LEAD, 0) / stream.time_base)
             container.seek((stream.start_time or 0) + start, stream=stream)
             for picture in container.decode(stream):
@@ -114,6 +119,22 @@ def _opened(path: str) -> Iterator[tuple[InputContainer, av.VideoStream]]:
             raise ValueError("it holds no pictures in a format that we read")
         stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
         yield container, stream
+
+
+def _check_colours(picture: av.VideoFrame) -> None:
+    """Here it ends one video. In `Frame.pixels` it would end the job."""
+    try:
+        picture.reformat(format="rgb24")
+    except (av.FFmpegError, OSError) as error:
+        raise ValueError("FFmpeg cannot turn its colours into RGB") from error
+
+
+def _has_true_times(stream: av.VideoStream) -> bool:
+    """In MPEG's streams the clock starts again wherever recordings were joined. AVI stores no
+    times, so FFmpeg's are wrong where frames are stored out of order.
+    """
+    name = stream.container.format.name
+    return name not in ("mpeg", "mpegts") and not (name == "avi" and stream.has_b_frames)
 
 
 def _time_of(picture: av.VideoFrame, stream: av.VideoStream) -> float | None:

@@ -1,16 +1,39 @@
+import json
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 from PIL import Image
-from support import PEOPLE
+from support import PEOPLE, ROOT
+
+from dropnet import Tagger
 
 
 @pytest.fixture(autouse=True)
 def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def tagger_with(tmp_path_factory):
+    """The pedestrian model on one thread, with some fields of its spec replaced."""
+
+    def tagger_with(**fields):
+        folder = shutil.copytree(ROOT / "models/pedestrian", tmp_path_factory.mktemp("m") / "own")
+        spec = json.loads((folder / "spec.json").read_text())
+        (folder / "spec.json").write_text(json.dumps(spec | fields))
+        return Tagger(folder, threads=1)
+
+    return tagger_with
+
+
+@pytest.fixture(scope="session")
+def lenient_tagger(tagger_with):
+    """It takes the tests' drawn figures for people."""
+    return tagger_with(crop_floor=0)
 
 
 @pytest.fixture(scope="session")

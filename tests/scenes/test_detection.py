@@ -8,12 +8,14 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
 
 import cv2
+import msgspec
 import numpy as np
+import onnx
 import pytest
 from PIL import Image
 from support import FACES, dropnet
 
-from dropnet import DropnetError, Tagger
+from dropnet import DropnetError
 from dropnet.detectors import Framing, open_detection
 from dropnet.detectors.yunet import YuNet
 from dropnet.spec import InputSize
@@ -122,7 +124,13 @@ def test_a_detector_is_fetched_from_the_hub_once(yolox, photo, tmp_path):
 
 def test_what_cannot_detect_is_refused(yolox):
     Path("words.onnx").write_text("words")
+    decoded = onnx.load(yolox)
+    rows = onnx.numpy_helper.to_array(decoded.graph.initializer[0]).copy()
+    rows[..., 0] = np.arange(64) % 8 * 32 + 16
+    decoded.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(rows, "rows"))
+    onnx.save(decoded, "decoded.onnx")
     for subject, where, options, message in [
+        ("person", "decoded.onnx", {}, "without --decode_in_inference"),
         ("face", str(yolox), {}, "not a face detector"),
         ("person", "words.onnx", {}, "not a person detector"),
         ("person", "models/gone.onnx", {}, "no file or folder"),
@@ -133,13 +141,14 @@ def test_what_cannot_detect_is_refused(yolox):
             open_detection(subject, where, **options)
 
 
-def test_the_subject_follows_the_training_data_and_is_never_guessed(tagger, model_copy):
-    assert subject_of(tagger.model.spec) == "person"
-    assert subject_of(Tagger("face").model.spec) == "face"
-    spec = json.loads((model_copy / "spec.json").read_text())
-    spec["provenance"]["data"] = [{"name": "market-stalls.csv", "credit": "", "terms": ""}]
-    (model_copy / "spec.json").write_text(json.dumps(spec))
-    assert "Add --subject" in dropnet("tag", FACES[0], "-m", model_copy, "--detect").stderr
+def test_the_subject_is_the_models_own_or_its_datas_and_is_never_guessed(tagger, tagger_with):
+    assert subject_of(tagger_with(subject=None).model.spec) == "person"
+    assert subject_of(tagger.model.spec, "face") == "face"
+    provenance = msgspec.to_builtins(tagger.model.spec.provenance)
+    provenance["data"] = [{"name": "market-stalls.csv", "credit": "", "terms": ""}]
+    assert subject_of(tagger_with(subject="face", provenance=provenance).model.spec) == "face"
+    unknown = tagger_with(subject=None, provenance=provenance).model.path
+    assert "Add --subject" in dropnet("tag", FACES[0], "-m", unknown, "--detect").stderr
 
 
 def test_the_real_networks_find_what_was_pasted_in(real_detectors, street):

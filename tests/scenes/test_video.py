@@ -6,6 +6,7 @@ import sys
 import tracemalloc
 from collections import deque
 from dataclasses import replace
+from fractions import Fraction
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +18,7 @@ import pytest
 from PIL import Image
 from support import dropnet
 
-from dropnet import DropnetError, Tagger, folder_tagging
+from dropnet import DropnetError, folder_tagging
 from dropnet.detectors import Detection, Framing
 from dropnet.detectors.base import Found
 from dropnet.folder_tagging import tag_into_file
@@ -29,6 +30,11 @@ from dropnet.video import Video, frame_at
 from dropnet.walk import ImageWalk
 
 RED, BLUE = (255, 0, 0), (0, 0, 255)
+
+
+@pytest.fixture
+def tagger(lenient_tagger):
+    return lenient_tagger
 
 
 def write_video(name, frames, rate=10, codec="png", pixel_format="rgb24", prepare=lambda _: None):
@@ -43,11 +49,18 @@ def write_video(name, frames, rate=10, codec="png", pixel_format="rgb24", prepar
         file.mux(stream.encode())
 
 
+def figure(colour):
+    """With a belt, so that it is not blank."""
+    pixels = np.full((64, 32, 3), colour, np.uint8)
+    pixels[40:48, :, 1] = 50
+    return pixels
+
+
 def frame(*people):
-    """Each person is a place and a colour, and fills 32 x 64 pixels."""
+    """Each person is a place and a colour."""
     pixels = np.zeros((160, 256, 3), np.uint8)
     for x, y, colour in people:
-        pixels[y : y + 64, x : x + 32] = colour
+        pixels[y : y + 64, x : x + 32] = figure(colour)
     return pixels
 
 
@@ -93,7 +106,7 @@ def test_each_track_has_its_times_its_best_crop_and_its_mean_scores(tagger):
     singles = tagger.tag(frames[n - 1][10:74, 4 * n : 4 * n + 32] for n in range(1, 13))
     mean = np.mean([list(single.scores.values()) for single in singles], axis=0)
     assert list(red.scores.values()) == pytest.approx(mean, abs=3e-5)
-    assert np.array_equal(crop_of(red), np.full((64, 32, 3), RED))
+    assert np.array_equal(crop_of(red), figure(RED))
     assert Image.open("shown/a.mov.track-2.annotated.jpg").getpixel((9, 9))[2] > 240
 
 
@@ -112,8 +125,8 @@ def test_the_best_crop_is_neither_cut_off_nor_covered(tagger):
         ]
     )
     detection = replace(DETECTION, detector=lambda *_: Found(*map(np.array, next(boxes))))
-    write_video("a.mov", [frame()] * 3)
-    (result,) = records(job_of(Tagger("pedestrian", threads=1), "a.mov", detection))
+    write_video("a.mov", [frame((0, 5, RED))] * 3)
+    (result,) = records(job_of(tagger, "a.mov", detection))
     assert result.frame == 3
 
 
@@ -125,14 +138,95 @@ def test_a_track_that_is_always_too_small_is_withheld(tagger):
     assert (result.withheld.code, result.tags, result.track.frames) == ("too_small", [], 3)
 
 
+def with_scores(tagger, rows):
+    """Its network gives these two first scores, crop after crop, and 0 for the rest."""
+    scores = iter(np.pad(np.array(rows), ((0, 0), (0, len(tagger.attributes) - 2))))
+    tagger.runner = lambda crops: np.array([next(scores) for _ in crops])
+    return tagger
+
+
+def test_what_is_no_crop_is_not_pooled_and_is_no_best_crop(tagger_with):
+    blank = frame()
+    blank[9:73, 9:41] = RED
+    write_video("a.mov", [blank, frame((9, 9, RED)), *[frame((9, 9, (200, 0, 0)))] * 2])
+    tagger = with_scores(tagger_with(crop_floor=0.7), [(1, 1), (0.6, 0.6), (1, 0), (0.1, 0.9)])
+    tagger.rule = replace(tagger.rule, thresholds=dict.fromkeys(tagger.attributes, 0.5))
+    (result,) = records(job_of(tagger, "a.mov"))
+    assert list(result.scores.values())[:3] == [0.55, 0.45, 0]  # Both means are under the floor.
+    assert (result.withheld, result.tags, result.frame) == (None, [tagger.attributes[0]], 3)
+    assert result.vector[:3] == [1, 0, 0]
+
+
+def test_a_false_detection_is_withheld_in_a_video_and_in_a_photo(tagger_with):
+    write_video("a.mov", [frame((9, 9, RED))] * 3)
+    Image.fromarray(frame((9, 9, RED))).save("b.png")
+    tagger = with_scores(tagger_with(crop_floor=0.99), [(0.98, 0.98)] * 4)
+    track, photo = records(job_of(tagger, "."))
+    for result in (track, photo):
+        assert (result.withheld.code, result.tags, any(result.vector)) == ("not_a_crop", [], False)
+        assert "What the detector found does not look like one person" in result.withheld.message
+
+
+def spans(tagger, name):
+    return [(r.track.id, r.track.start, r.track.end) for r in records(job_of(tagger, name))]
+
+
+def test_another_person_in_the_same_place_is_another_track(tagger):
+    write_video("a.mov", [frame((9, 9, RED))] * 15 + [frame((9, 9, BLUE))] * 20)
+    assert spans(tagger, "a.mov") == [(1, 0, 1.4), (2, 1.5, 3.4)]
+    found = records(job_of(tagger, "a.mov"))
+    for result, alone in zip(found, tagger.tag([figure(RED), figure(BLUE)]), strict=True):
+        assert result.scores == pytest.approx(alone.scores, abs=3e-5)
+
+
+def test_someone_who_passes_in_front_neither_ends_a_track_nor_adds_to_it(tagger):
+    red, blue = frame((9, 9, (240, 0, 0))), frame((9, 9, BLUE))
+    write_video("a.mov", [red] * 15 + ([blue] * 10 + [red] * 2) * 2)
+    (result,) = records(job_of(tagger, "a.mov"))
+    assert result["track"] == {"id": 1, "start": 0, "end": 3.8, "frames": 19}
+    assert result.scores == pytest.approx(tagger.tag([crop_of(result)])[0].scores, abs=3e-5)
+
+
+def test_light_that_fades_does_not_end_a_track(tagger):
+    write_video("a.mov", [frame((9, 9, (255 - n,) * 3)) for n in range(70)])
+    assert spans(tagger, "a.mov") == [(1, 0, 6.9)]
+
+
+def test_a_pause_in_the_recording_ends_every_track(tagger):
+    with av.open("a.mkv", "w") as file:
+        stream = file.add_stream("ffv1", 10, width=256, height=160, pix_fmt="bgr0")
+        for tenths in (0, 1, 2, 600, 601, 602):
+            picture = av.VideoFrame.from_ndarray(frame((9, 9, RED)), format="rgb24")
+            picture.pts, picture.time_base = tenths, Fraction(1, 10)
+            file.mux(stream.encode(picture))
+        file.mux(stream.encode())
+    assert spans(tagger, "a.mkv") == [(1, 0, 0.2), (2, 60, 60.2)]
+
+
+def test_a_cut_ends_every_track_but_a_moving_camera_does_not(tagger):
+    detection = replace(DETECTION, detector=lambda pixels, least: blobs(pixels[:80], least))
+    for grounds, lengths in [([0, 0, 0, 200, 200, 200], [3, 3]), ([0, 200] * 3, [6])]:
+        frames = [frame((9, 9, RED)) for _ in grounds]
+        for pixels, ground in zip(frames, grounds, strict=True):
+            pixels[80:] = ground
+        write_video("a.mov", frames)
+        assert [r.track.frames for r in records(job_of(tagger, "a.mov", detection))] == lengths
+
+
+def test_nobody_is_lost_where_frames_are_far_apart(tagger):
+    frames = [frame((9, 9, RED), (x, 90, BLUE)) for x in (0, 100, 200)]
+    write_video("a.mov", frames, rate=Fraction(1, 2))
+    assert sorted(span[1:] for span in spans(tagger, "a.mov")) == [(0, 0), (0, 4), (2, 2), (4, 4)]
+
+
 def test_a_fast_video_is_thinned(tagger):
     write_video("a.mov", [frame((9, 9, RED))] * 30, rate=30)
     counts = [records(job_of(tagger, "a.mov", fps=fps))[0].track.frames for fps in (None, 5, 30)]
     assert counts == [10, 5, 30]
 
 
-def test_memory_does_not_grow_with_the_length():
-    tagger, peaks = Tagger("pedestrian", threads=1), []
+def test_memory_does_not_grow_with_the_length(tagger):
+    peaks = []
     for length in (40, 40, 320):  # The first run imports.
         write_video("a.mov", [frame((9, 9, RED))] * length)
         tracemalloc.start()
@@ -153,6 +247,26 @@ def test_a_frame_is_found_again_in_a_compressed_video(name):
     for read, written in zip(video, frames, strict=True):
         assert np.abs(frame_at(name, read.number, read.time) - written.astype(int)).mean() < 1
     assert video.error is None
+
+
+def test_a_frame_is_found_again_in_recordings_that_were_joined():
+    write_video("a.ts", [frame((9, 9, RED))] * 3, 10, "libx264", "yuv420p")
+    write_video("b.ts", [frame((20 * n, 9, BLUE)) for n in range(8)], 10, "libx264", "yuv420p")
+    Path("both.ts").write_bytes(Path("a.ts").read_bytes() + Path("b.ts").read_bytes())
+    frames = list(Video("both.ts"))
+    assert len(frames) == 11
+    for read in frames:
+        assert np.array_equal(frame_at("both.ts", read.number, read.time), read.pixels())
+
+
+def test_colours_that_cannot_be_converted_do_not_end_the_job(tagger):
+    def in_ycgco(stream):
+        stream.options = {"x264-params": "colormatrix=YCgCo"}
+
+    write_video("a.mp4", [frame((9, 9, RED))] * 3, 10, "libx264", "yuv420p", in_ycgco)
+    write_video("b.mov", [frame((9, 9, RED))] * 3)
+    first, second = records(job_of(tagger, "."))
+    assert (first.error.code, second.track.frames) == ("unreadable_video", 3)
 
 
 def test_a_phones_video_is_upright_and_keeps_its_colours():
@@ -185,7 +299,7 @@ def test_every_file_of_a_mixed_folder_is_accounted_for(tagger):
     Path("in/d.mp4").write_text("ffconcat version 1.0\nfile a.mov\n")
     empty, photo, *broken = records(job_of(tagger, "in"))
     assert (empty.withheld.code, photo.box) == ("nothing_detected", [9, 9, 41, 73])
-    assert np.array_equal(crop_of(photo), np.full((64, 32, 3), RED))
+    assert np.array_equal(crop_of(photo), figure(RED))
     assert [result.error.code for result in broken] == ["unreadable_video"] * 2
 
 

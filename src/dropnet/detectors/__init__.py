@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
+from msgspec import structs
 
 from dropnet.arrays import Floats
 from dropnet.boxes import Box, as_boxes
@@ -73,9 +74,16 @@ class Detection:
     min_confidence: float
     framing: Framing
 
-    def nothing_in(self, source: str) -> Result:
-        message = f"The detector found no {self.subject} here."
+    def nothing_in(self, source: str, where: str = "here") -> Result:
+        message = f"The detector found no {self.subject} {where}."
         return Result(source, tags=[], withheld=Reason("nothing_detected", message))
+
+    def explained(self, result: Result) -> Result:
+        """The tagger's own message would advise --detect."""
+        if not result.withheld or result.withheld.code != "not_a_crop":
+            return result
+        message = f"What the detector found does not look like one {self.subject}."
+        return structs.replace(result, withheld=Reason("not_a_crop", message))
 
 
 def open_detection(

@@ -1,10 +1,13 @@
-"""Finds people with YOLOX (Ge et al. 2021), as its makers export it to ONNX."""
+"""Finds people with YOLOX (Ge et al. 2021), as its makers export it to ONNX.
+
+They train on BGR from 0 to 255. OpenCV's demo of the same file passes RGB.
+"""
 
 import cv2
 import numpy as np
 import onnxruntime
 
-from dropnet.arrays import Pixels
+from dropnet.arrays import Floats, Pixels
 from dropnet.detectors.base import Found, scaled_bgr
 from dropnet.runners.onnx_runtime import session_options
 
@@ -31,13 +34,16 @@ class Yolox:
         )
         if others or output.shape[1] != len(self._cells):
             raise ValueError(f"its output has the shape {output.shape}")
+        blank = np.full((1, 3, self._height, self._width), _PADDING, np.float32)
+        if self._rows(blank)[:, 0].max() > self._width / 2:
+            raise ValueError("its boxes are in pixels. Export it without --decode_in_inference")
 
     def __call__(self, pixels: Pixels, min_confidence: float) -> Found:
         scale = min(self._height / pixels.shape[0], self._width / pixels.shape[1])
         scaled, back = scaled_bgr(pixels, scale)
         padded = np.full((1, 3, self._height, self._width), _PADDING, np.float32)
         padded[0, :, : scaled.shape[0], : scaled.shape[1]] = scaled.transpose(2, 0, 1)
-        rows = self._session.run(None, {self._input: padded})[0][0]
+        rows = self._rows(padded)
         confidences = rows[:, _OBJECT] * rows[:, _PERSON]
         likely = confidences >= min_confidence
         rows, cells, confidences = rows[likely], self._cells[likely], confidences[likely]
@@ -46,3 +52,6 @@ class Yolox:
         rectangles = np.hstack([starts, sizes]).tolist()
         kept = list(cv2.dnn.NMSBoxes(rectangles, confidences.tolist(), 0, _MOST_OVERLAP))
         return Found(np.hstack([starts, starts + sizes])[kept] * back, confidences[kept])
+
+    def _rows(self, image: Floats) -> Floats:
+        return np.asarray(self._session.run(None, {self._input: image})[0][0])

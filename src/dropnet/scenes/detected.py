@@ -82,7 +82,7 @@ class DetectedBoxes:
         boxes = detection.framing.around(corners[order], self._tagger.model.spec.input_size)
         results = self._tagger.tag_boxes(pixels, boxes, source=source)
         return [
-            replace(result, confidence=round(confidence, 3))
+            replace(detection.explained(result), confidence=round(confidence, 3))
             for result, confidence in zip(results, confidences[order].tolist(), strict=True)
             if not result.error  # A box in the network's padding shows nobody.
         ]
