@@ -47,12 +47,12 @@ def print_precision(path: Path, crops: LabelledCrops, names: tuple[str, ...]) ->
             found = rank(blocks, query_of(pair), lambda block, rows: block.sources(rows), TOP)
             right = sum(is_true[row_of[source]] for source in found.best)
             people = len({crops.identities[row] for row in np.flatnonzero(is_true)})
-            measured[pair] = right / TOP, is_true.mean(), len(found.best) < TOP, people
+            measured[frozenset(pair)] = right / TOP, is_true.mean(), len(found.best) < TOP, people
     kinds = {
         "All": list(measured.values()),
         "True of 10 people or more": [row for row in measured.values() if row[3] >= 10],
         "True of fewer": [row for row in measured.values() if row[3] < 10],
-        "`upper_red backpack`": [measured["backpack", "upper_red"]],
+        "`upper_red backpack`": [measured[frozenset({"backpack", "upper_red"})]],
     }
     print(
         f"| Queries on {len(crops):,} crops | Count | Precision at 10 | By chance | Short lists |"

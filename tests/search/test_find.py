@@ -43,6 +43,10 @@ def test_error_and_withheld_records_never_match(name, street, write_results, fin
     assert "Each alone: hat 1, not upper_red 0" in find(name, "hat", "--not", "upper_red").stderr
 
 
+def test_a_file_without_tags_says_why_nothing_matches(street, write_results, find):
+    assert "withheld or has an error" in find(write_results("r.jsonl", street[4:6]), "hat").stderr
+
+
 @in_each_format
 def test_a_mistyped_name_gets_the_nearest(name, small_blocks, street, write_results, find):
     failures = [Result("x.png", error=Reason("unreadable_image", "No."))] * 100

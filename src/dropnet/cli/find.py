@@ -97,6 +97,8 @@ def _log_summary(found: "Ranking[Any]", query: "Query") -> None:
     summary = f"Matches{asked}: {found.matches:,} of {found.judged:,} judged records."
     if len(found.best) < found.matches:
         summary += f" These are the first {len(found.best):,}; --limit sets how many."
+    if not found.judged:
+        summary += " A record that is withheld or has an error never matches."
     if found.judged and not found.matches and len(query) > 1:
         alone = ", ".join(f"{name} {count:,}" for name, count in found.meeting.items())
         summary += f" Each alone: {alone}."
