@@ -9,7 +9,7 @@ from PIL import Image, ImageCms, ImageOps
 from support import FACES, PEOPLE
 
 from dropnet.errors import ImageError
-from dropnet.images import decode, resize
+from dropnet.images import decode, load_crop, resize
 from dropnet.spec import InputSize
 
 CLEAN = np.asarray(Image.open(FACES[0]))
@@ -83,10 +83,14 @@ def test_cmyk_keeps_its_colours():
     assert distance(decode(encoded(Image.fromarray(CLEAN).convert("CMYK"), "JPEG"))) < 3
 
 
-def test_a_colour_profile_is_applied_and_a_broken_one_ignored():
+def blue_first_profile():
     srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     swapped = srgb.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
-    swapped = swapped.replace("sRGB".encode("utf-16-be"), "sBGR".encode("utf-16-be"))
+    return swapped.replace("sRGB".encode("utf-16-be"), "sBGR".encode("utf-16-be"))
+
+
+def test_a_colour_profile_is_applied_and_a_broken_one_ignored():
+    swapped = blue_first_profile()
     assert distance(decode(encoded(CLEAN[:, :, ::-1].copy(), icc_profile=swapped))) < 1
     assert distance(decode(encoded(CLEAN, icc_profile=b"nonsense"))) == 0
 
@@ -129,3 +133,53 @@ def test_shrinking_averages_fine_patterns(shape):
     rng = np.random.default_rng(0)
     speckle = (255 * rng.integers(0, 2, (*shape, 3))).astype(np.uint8)
     assert resize(speckle, InputSize(128, 64)).std() < 45
+
+
+@pytest.mark.parametrize(
+    ("mode", "options"),
+    [
+        ("RGB", {"subsampling": 0}),
+        ("RGB", {"subsampling": 1}),
+        ("RGB", {"subsampling": 2}),
+        ("RGB", {"progressive": True}),
+        ("RGB", {"keep_rgb": True}),
+        ("L", {}),
+    ],
+)
+def test_a_small_jpeg_has_the_same_pixels_with_and_without_metadata(mode, options):
+    image = Image.fromarray(CLEAN[:77, :45]).convert(mode)
+    plain = encoded(image, "JPEG", **options)
+    expected = np.asarray(Image.open(io.BytesIO(plain)).convert("RGB"))
+    for file in (plain, encoded(image, "JPEG", exif=Image.Exif().tobytes(), **options)):
+        assert distance(decode(file), expected) == 0
+
+
+def test_a_jpeg_is_turned_by_its_xmp_and_recoloured_by_its_profile():
+    turned = encoded(CLEAN[:96, :64], "JPEG", xmp=b'<rdf:Description tiff:Orientation="6"/>')
+    assert distance(decode(turned), np.rot90(CLEAN[:96, :64], -1)) < 3
+    swapped = encoded(CLEAN[:, :, ::-1].copy(), "JPEG", icc_profile=blue_first_profile())
+    assert distance(decode(swapped)) < 3
+
+
+def test_a_jpeg_with_stray_bytes_is_read_in_silence(capfd):
+    file = encoded(CLEAN, "JPEG")
+    assert distance(decode(file.replace(b"\xff\xc4", b"??\xff\xc4", 1)), decode(file)) == 0
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize(("orientation", "shape"), [(1, (602, 302)), (6, (603, 1203))])
+def test_a_large_jpeg_is_decoded_small_and_gives_nearly_the_same_crop(orientation, shape):
+    photo, size = Image.fromarray(CLEAN).resize((1205, 2405)), InputSize(128, 64)
+    photo.getexif()[0x0112] = orientation
+    file = encoded(photo, "JPEG", exif=photo.getexif())
+    assert decode(file, for_size=size).shape[:2] == shape
+    whole = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(file))))
+    assert decode(file).shape == whole.shape
+    assert distance(load_crop(file, size), resize(whole, size)) < 1.5  # Odd sides are the worst.
+
+
+def test_a_jpeg_with_too_many_pixels_is_refused_even_if_it_could_be_decoded_small():
+    file = bytearray(encoded(CLEAN, "JPEG"))
+    struct.pack_into(">HH", file, file.index(b"\xff\xc0") + 5, 9000, 9000)
+    with pytest.raises(ImageError, match="Shrink it"):
+        load_crop(file, InputSize(128, 64))

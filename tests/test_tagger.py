@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import threading
 
 import cv2
 import numpy as np
@@ -9,6 +10,8 @@ from PIL import Image
 from support import FACES, PEOPLE, ROOT
 
 from dropnet import DropnetError, Tagger
+from dropnet.images import load_crop
+from dropnet.runners.onnx_runtime import session_options
 
 
 def scores(results):
@@ -50,9 +53,9 @@ def test_a_reused_frame_buffer_is_read_before_it_changes(tagger):
     assert tagger.tag(camera()) == tagger.tag(frames)
 
 
-def test_a_stream_reads_only_a_little_ahead(tagger):
+def test_a_stream_reads_only_a_little_ahead():
     paths = iter(PEOPLE * 1000)
-    next(tagger.stream(paths))
+    next(Tagger("pedestrian", threads=2).stream(paths))
     assert len(list(paths)) > 7000
 
 
@@ -148,3 +151,19 @@ Tagger("pedestrian").tag([{str(PEOPLE[0])!r}])
 print(sorted({{"torch", "onnx", "scipy"}} & set(sys.modules)), os.environ["ORT_DISABLE_TELEMETRY"])
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[] 1\n"
+
+
+def test_a_large_photo_is_tagged_as_training_sees_it_and_its_boxes_in_full(tagger, tmp_path):
+    Image.open(PEOPLE[0]).resize((1100, 2200)).save(photo := tmp_path / "photo.jpg")
+    trained_on = load_crop(photo, tagger.model.spec.input_size)
+    assert tagger.tag([photo])[0].scores == tagger.tag([trained_on])[0].scores
+    box = (20, 30, 1090, 2150)
+    Image.open(photo).crop(box).save(alone := tmp_path / "alone.bmp")
+    assert tagger.tag_boxes(photo, [box])[0].scores == tagger.tag([alone])[0].scores
+
+
+def test_an_idle_tagger_keeps_no_thread(tagger):
+    before = set(threading.enumerate())
+    tagger.tag(PEOPLE * 5)
+    assert set(threading.enumerate()) <= before
+    assert session_options().intra_op_num_threads == 1  # so ONNX Runtime has no pool to spin

@@ -45,3 +45,12 @@ def test_a_folder_keeps_its_own_name_when_a_link_also_leads_there():
 def test_a_missing_path_is_refused():
     with pytest.raises(DropnetError, match="no file or folder typo"):
         walk("in", "typo")
+
+
+def test_a_large_folder_comes_in_order_of_names(monkeypatch):
+    monkeypatch.setattr("dropnet.walk._NAMES_IN_RUN", 7)
+    names = [f"{number * 37 % 100}{odd}.jpg" for number in range(20) for odd in ("", "\n", " é")]
+    Path("many").mkdir()
+    for name in names:
+        Path("many", name).touch()
+    assert walk("many") == [f"many/{name}" for name in sorted(names)]

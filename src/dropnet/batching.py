@@ -51,15 +51,15 @@ def batches(
 
 
 def map_in_order(
-    work: Callable[[Item], Done], items: Iterable[Item], threads: int
+    work: Callable[[Item], Done], items: Iterable[Item], threads: int, ahead: int = 2
 ) -> Iterator[Done]:
-    """Unlike `Executor.map`, reads only a little ahead, so memory stays flat."""
+    """Unlike `Executor.map`, reads at most `ahead` items for each thread, so memory stays flat."""
     pool = ThreadPoolExecutor(threads, thread_name_prefix="dropnet")
     running: deque[Future[Done]] = deque()
     try:
         for item in items:
             running.append(pool.submit(work, item))
-            if len(running) > 2 * threads:
+            if len(running) > ahead * threads or running[0].done():
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()

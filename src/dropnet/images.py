@@ -7,12 +7,12 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
-from pathlib import Path
 from typing import BinaryIO, TypeAlias, cast
 
 import cv2
 import numpy as np
 import pillow_heif
+import simplejpeg
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from dropnet.arrays import Pixels
@@ -42,6 +42,10 @@ _TURN_UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_SMALL_BYTES = 2**18
+_SMALL_PIXELS = 2**19
+_TURNS_OR_RECOLOURS = (b"Exif\0", b"tiff:Orientation", b"ICC_PROFILE\0")
+_SPARE_DETAIL = 4  # A JPEG that is decoded at a reduced size keeps this many times each side.
 
 pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
@@ -51,29 +55,38 @@ def is_video(path: str) -> bool:
 
 
 def load_crop(image: ImageInput, size: InputSize) -> Pixels:
-    return resize(decode(image), size)
+    return resize(decode(image, for_size=size), size)
 
 
 def resize(pixels: Pixels, size: InputSize) -> Pixels:
     """Stretches the whole image to `size`."""
     # In two steps, since OpenCV averages areas only if neither side grows.
     shrunk = (min(pixels.shape[1], size.width), min(pixels.shape[0], size.height))
-    smaller = cv2.resize(pixels, shrunk, interpolation=cv2.INTER_AREA)
-    return cast(Pixels, cv2.resize(smaller, (size.width, size.height)))
+    if shrunk != pixels.shape[1::-1]:
+        pixels = cast(Pixels, cv2.resize(pixels, shrunk, interpolation=cv2.INTER_AREA))
+    return cast(Pixels, cv2.resize(pixels, (size.width, size.height)))
 
 
-def decode(image: ImageInput, *, bgr: bool = False) -> Pixels:
-    """The image as a viewer shows it: upright, in sRGB, on white. Raises `ImageError`."""
+def decode(image: ImageInput, *, bgr: bool = False, for_size: InputSize | None = None) -> Pixels:
+    """The image as a viewer shows it: upright, in sRGB, on white. Raises `ImageError`.
+
+    With `for_size`, to which all of it will be shrunk, a large JPEG file may come smaller.
+    """
     if isinstance(image, np.ndarray):
         _check_size(image.shape[1], image.shape[0])
         return cast(Pixels, cv2.cvtColor(image, cv2.COLOR_BGR2RGB)) if bgr else image
     with _as_image_errors():
         if isinstance(image, Image.Image):
             return _as_shown(image)
-        with _open_stream(image) as stream, Image.open(stream, formats=_FORMATS) as opened:
-            if opened.format == "JPEG":
-                _check_jpeg_end(stream)
-            return _as_shown(opened)
+        with _open_stream(image) as stream:
+            if (pixels := _plain_jpeg(stream)) is not None:
+                return pixels
+            with Image.open(stream, formats=_FORMATS) as opened:
+                if opened.format == "JPEG":
+                    _check_jpeg_end(stream)
+                if for_size and opened.format in ("JPEG", "MPO"):
+                    _reduce(opened, for_size)
+                return _as_shown(opened)
 
 
 def count_pixels(encoded: bytes) -> int:
@@ -86,14 +99,44 @@ def _open_stream(image: str | os.PathLike[str] | bytes | bytearray) -> BinaryIO:
     if isinstance(image, bytes | bytearray):
         _check_length(len(image))
         return io.BytesIO(image)
-    path = Path(image)
-    status = path.stat()
+    status = os.stat(image)  # noqa: PTH116 (a Path object costs more than the call)
     if not stat.S_ISREG(status.st_mode):
-        if not os.access(path, os.R_OK):
+        if not os.access(image, os.R_OK):
             raise ImageError("unreadable_image", "You have no permission to read it.")
         raise ImageError("unreadable_image", "This is a folder or a device, not a file.")
     _check_length(status.st_size)
-    return path.open("rb")
+    if status.st_size > _SMALL_BYTES:
+        return open(image, "rb")  # noqa: PTH123
+    with io.FileIO(image) as file:
+        return io.BytesIO(file.read(status.st_size))
+
+
+def _plain_jpeg(stream: BinaryIO) -> Pixels | None:
+    """The usual crop: small, flawless, and shown as stored. Pillow's pixels, in far less time."""
+    content = stream.getvalue() if isinstance(stream, io.BytesIO) else b""
+    is_whole = content.startswith(b"\xff\xd8\xff") and content.endswith(b"\xff\xd9")
+    if not is_whole or any(mark in content for mark in _TURNS_OR_RECOLOURS):
+        return None
+    with suppress(ValueError, KeyError):  # Pillow forgives the flaw, or names it.
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(content)
+        if height * width <= _SMALL_PIXELS and colours in ("YCbCr", "Gray"):
+            return cast(Pixels, simplejpeg.decode_jpeg(content))
+    return None
+
+
+def _reduce(jpeg: Image.Image, size: InputSize) -> None:
+    """Has the decoder skip detail that the resize would average away."""
+    _check_size(*jpeg.size)
+    if jpeg.width * jpeg.height > _SMALL_PIXELS:
+        width, height = _SPARE_DETAIL * size.width, _SPARE_DETAIL * size.height
+        lies_on_its_side = _orientation(jpeg) in (5, 6, 7, 8)
+        jpeg.draft(None, (height, width) if lies_on_its_side else (width, height))
+
+
+def _orientation(image: Image.Image) -> int:
+    with suppress(SyntaxError, struct.error):  # Viewers ignore damaged EXIF too.
+        return cast(int, image.getexif().get(ExifTags.Base.Orientation, 1))
+    return 1
 
 
 def _check_length(length: int) -> None:
@@ -145,9 +188,7 @@ def _as_image_errors() -> Iterator[None]:
 def _as_shown(image: Image.Image) -> Pixels:
     _check_size(*image.size)
     image.load()  # The TIFF reader turns the image as it loads, and then removes the tag.
-    turn = None
-    with suppress(SyntaxError, struct.error):  # Viewers ignore damaged EXIF too.
-        turn = _TURN_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    turn = _TURN_UPRIGHT.get(_orientation(image))
     profile = image.info.get("icc_profile")
     if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 MIN_SIDE = 12
 _LEAST_CONTRAST = 2  # a standard deviation, in levels of 255
+_BATCHES_AHEAD = 12  # Keeps a thread busy while the reader of the results waits for the disk.
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,8 @@ class Tagger:
 
         named = (self._take(index, image, bgr) for index, image in enumerate(images))
         batched = batches(named, lambda item: _encoded_size(item[1]))
-        return chain.from_iterable(map_in_order(tag_batch, batched, self.threads))
+        tagged = map_in_order(tag_batch, batched, self.threads, ahead=_BATCHES_AHEAD)
+        return chain.from_iterable(tagged)
 
     def tag_boxes(
         self, image: ImageInput, boxes: Any, *, bgr: bool = False, source: str | None = None
@@ -125,7 +127,8 @@ class Tagger:
 
     def prepare(self, source: str, image: ImageInput, *, bgr: bool = False) -> Prepared:
         try:
-            return self._prepare_crop(source, decode(image, bgr=bgr))
+            pixels = decode(image, bgr=bgr, for_size=self.model.spec.input_size)
+            return self._prepare_crop(source, pixels)
         except ImageError as error:
             return Prepared(source, error=Reason.of(error))
 

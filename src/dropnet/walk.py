@@ -1,6 +1,8 @@
 """Finds the images under the paths that the user gave, in a fixed order."""
 
+import heapq
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -8,6 +10,7 @@ from dropnet.errors import DropnetError
 from dropnet.images import SUFFIXES, VIDEO_SUFFIXES
 
 ANNOTATED_SUFFIX = ".annotated.jpg"
+_NAMES_IN_RUN = 4096
 
 
 class ImageWalk:
@@ -43,20 +46,19 @@ class ImageWalk:
         if real in self._walked:
             return
         self._walked.add(real)
-        images, folders = [], []
+        images, folders = _SortedNames(), []
         try:
             with os.scandir(folder) as entries:
                 for entry in entries:
                     if _is_folder(entry):
                         folders.append((entry.is_symlink(), entry.name))
                     elif self._is_wanted(entry.name):
-                        images.append(entry.name)
+                        images.add(entry.name)
                     else:
                         self.skipped += 1
         except OSError:
             yield str(folder)  # Opening it as an image gives the error record.
             return
-        images.sort()
         prefix = str(folder / "_")[:-1]
         yield from (prefix + name for name in images if (real, name) not in self._named)
         for _, name in sorted(folders):  # Links come last, so a folder keeps its own name.
@@ -68,6 +70,24 @@ class ImageWalk:
     def _is_wanted(self, name: str) -> bool:
         is_by_product = name.startswith("._") or name.endswith(ANNOTATED_SUFFIX)
         return name.lower().endswith(self._suffixes) and not is_by_product
+
+
+class _SortedNames:
+    """Keeps sorted runs of names as one text each, in a third of a list's memory."""
+
+    def __init__(self) -> None:
+        self._runs: list[str] = []
+        self._newest: list[str] = []
+
+    def add(self, name: str) -> None:
+        self._newest.append(name)
+        if len(self._newest) == _NAMES_IN_RUN:
+            self._runs.append("/".join(sorted(self._newest)))
+            self._newest.clear()
+
+    def __iter__(self) -> Iterator[str]:
+        runs = [(found[0] for found in re.finditer("[^/]+", run)) for run in self._runs]
+        return iter(heapq.merge(*runs, sorted(self._newest)))
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
