@@ -2,10 +2,10 @@
 
 import sys
 from contextlib import redirect_stdout
+from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
-import cv2
 import numpy as np
 import onnxruntime
 
@@ -16,7 +16,8 @@ from dropnet.errors import DropnetError
 # For programs that imported onnxruntime before dropnet could set its switch.
 onnxruntime.disable_telemetry_events()
 
-_AVX512_VNNI = 23  # OpenCV's CV_CPU_AVX_512VNNI, which its Python module does not name.
+# tests/test_without_vnni.py has this graph as text.
+_PROBE = Path(__file__).with_name("saturation_probe.onnx")
 _CUDA = "CUDAExecutionProvider"
 _CUDA_OPTIONS = {
     "use_tf32": "0",  # TF32 keeps 10 bits of each mantissa, too few for FP32's gate.
@@ -28,13 +29,31 @@ _KEEP_GPU_BUILD = (
 
 
 def session_options() -> Any:
+    options = _one_thread()
+    if fast_int8_saturates():
+        options.add_session_config_entry("session.x64quantprecision", "1")  # Exact, but slower.
+    return options
+
+
+@cache
+def fast_int8_saturates() -> bool:
+    """On x86 without VNNI, the default kernels add pairs of products in 16 bits.
+
+    Trying them is surer than the CPU's flags, which do not tell what ONNX Runtime makes of them.
+    """
+    probe = onnxruntime.InferenceSession(
+        _PROBE.read_bytes(), _one_thread(), providers=["CPUExecutionProvider"]
+    )
+    brightest = {pixel.name: np.full(pixel.shape, 255, np.uint8) for pixel in probe.get_inputs()}
+    # Each output is the mean of its input's channels, with weights of 127.
+    return any((means != 255).any() for means in probe.run(None, brightest))
+
+
+def _one_thread() -> Any:
     options = onnxruntime.SessionOptions()
     # Callers run batches side by side, which scales better than threads within a small network.
     options.intra_op_num_threads = 1
     options.log_severity_level = 3
-    # On x86 without VNNI the fastest INT8 kernels saturate. The exact ones are slower everywhere.
-    if not cv2.checkHardwareSupport(_AVX512_VNNI):
-        options.add_session_config_entry("session.x64quantprecision", "1")
     return options
 
 
