@@ -15,7 +15,7 @@ from dropnet.tagger import Tagger
 from dropnet.walk import ImageWalk
 
 _COMMIT_SECONDS = 0.5
-_COMMIT_ROWS = 2048
+COMMIT_ROWS = 2048
 _READ_ERRORS = ("unreadable_image", "file_not_found", "image_too_large", "unreadable_video")
 
 
@@ -82,7 +82,7 @@ def chunks(portions: Iterator[Portion]) -> Iterator[Chunk]:
             chunk.outcomes[path], chunk.begun = Outcome.UNFINISHED, progress
         else:
             chunk.outcomes[path], chunk.begun, outcome = outcome, 0, Outcome.DONE
-        if len(chunk.results) >= _COMMIT_ROWS or time.monotonic() > due:
+        if len(chunk.results) >= COMMIT_ROWS or time.monotonic() > due:
             yield chunk
             chunk, due = Chunk(), time.monotonic() + _COMMIT_SECONDS
     if chunk.outcomes:

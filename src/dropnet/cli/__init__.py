@@ -1,5 +1,8 @@
 """The `dropnet` command. Each subcommand imports what is heavy when it runs."""
 
+import atexit
+import gc
+import importlib
 import os
 import sys
 import warnings
@@ -9,6 +12,7 @@ import typer
 
 from dropnet import __version__
 from dropnet.cli.audit import audit
+from dropnet.cli.bench import bench
 from dropnet.cli.calibrate import calibrate
 from dropnet.cli.console import log
 from dropnet.cli.deploy import deepstream, triton
@@ -34,6 +38,7 @@ app.command()(engine)
 app.command()(triton)
 app.command()(deepstream)
 app.command("eval")(evaluate)
+app.command()(bench)
 app.command()(info)
 
 
@@ -52,10 +57,22 @@ def _options(
     """Tells what a face or pedestrian crop shows."""
 
 
+def _start_tagging_quickly() -> None:
+    """Keeps the garbage collector from going over the libraries, which stay until the end."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its threads spin as they start.
+    gc.disable()
+    importlib.import_module("dropnet.tagger")
+    gc.freeze()
+    gc.enable()
+    atexit.register(gc.freeze)
+
+
 def main() -> None:
     """Exits with 0 if all is done, 1 if an input or a check failed, 2 if it could not start."""
     # What matters about a damaged or huge image is in its error record.
     warnings.filterwarnings("ignore", module=r"PIL\.")
+    if sys.argv[1:2] == ["tag"]:
+        _start_tagging_quickly()
     try:
         app(prog_name="dropnet")
     except DropnetError as error:

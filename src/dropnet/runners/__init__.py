@@ -9,7 +9,7 @@ from dropnet.runners.engine_cache import EngineCache, has_engines
 from dropnet.runners.onnx_runtime import CpuRunner, CudaRunner, has_gpu_package
 from dropnet.runners.tensorrt_engine import TensorRtRunner
 
-__all__ = ["Runner", "open_runner"]
+__all__ = ["Runner", "open_runner", "set_up_back_ends"]
 
 DEVICES = ("auto", "cpu", "cuda", "tensorrt")
 PRECISIONS = ("auto", "fp32", "fp16", "int8")
@@ -23,6 +23,15 @@ def open_runner(model: ModelFolder, device: str, precision: str) -> Runner:
         raise unknown_name("precision", precision, PRECISIONS)
     openers = {"auto": _best, "cpu": _cpu, "cuda": _cuda, "tensorrt": _tensorrt}
     return openers[device](model, precision)
+
+
+def set_up_back_ends(model: ModelFolder) -> list[tuple[str, str]]:
+    """Each device and precision that the user has what it takes for."""
+    return [
+        *(("cpu", precision) for precision in model.precisions),
+        *([("cuda", "fp32")] if has_gpu_package() else []),
+        *(("tensorrt", precision) for precision in PRECISIONS[1:] if has_engines(model, precision)),
+    ]
 
 
 def _best(model: ModelFolder, precision: str) -> Runner:
