@@ -1,0 +1,70 @@
+"""Measures the shipped models' INT8 files on their test sets, beside their targets.
+
+    python benchmarks/accuracy DATA [--write]
+
+DATA holds market1501/, peta-unseen/, celeba-hq/, celeba-aligned/, celeba-64-whole/ and
+celeba-64-tight/. Nothing is fitted.
+"""
+
+import argparse
+from pathlib import Path
+
+import crossroad
+from card_part import measured_part, with_part
+from measuring import Measured
+from suites import SUITES
+from targets import targets_table
+
+from dropnet import DropnetError
+from dropnet.export.card import CARD_FILE, markdown_table, markdown_text
+from dropnet.files import write_atomically
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def withheld_table(measured: Measured, others: list[Path], crops: list[Path]) -> str:
+    rows = []
+    for holds, folders in (("other pictures", others), ("crops", crops)):
+        for folder in folders:
+            withheld, pictures = measured.withheld_in(folder)
+            share = f"{withheld:,} ({withheld / pictures:.1%})"
+            rows.append([markdown_text(folder.resolve().name), holds, f"{pictures:,}", share])
+    return markdown_table(["Folder", "Holds", "Pictures", "Withheld"], rows) if rows else ""
+
+
+def run(options: argparse.Namespace) -> None:
+    if options.reference:
+        crossroad.measure(options.data)
+    for name in [options.only] if options.only else SUITES:
+        model = (options.models / name).absolute()  # A bare name would mean the shipped model.
+        measured = Measured.of(model, SUITES[name], options.data)
+        withheld = withheld_table(measured, options.others, options.crops)
+        print(*filter(None, [f"## {name}", targets_table(measured), withheld]), "", sep="\n\n")
+        if options.write:
+            from tradeoff import write_chart  # Only this needs Matplotlib.
+
+            part, card = measured_part(measured, withheld), model / CARD_FILE
+            write_atomically(card, with_part(card.read_text(encoding="utf-8"), part).encode())
+            write_chart(options.chart, measured)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python benchmarks/accuracy", description=__doc__)
+    add = parser.add_argument
+    add("data", type=Path)
+    add("--models", type=Path, default=ROOT / "models", help="holds pedestrian/ and face/")
+    add("--only", choices=SUITES)
+    add("--write", action="store_true", help="renew each card's test figures, and the chart")
+    add("--chart", type=Path, default=ROOT / "docs/tradeoff.svg")
+    add("--reference", action="store_true", help="measure DATA/crossroad-0230 again")
+    folders = {"type": Path, "action": "append", "default": [], "metavar": "FOLDER"}
+    add("--others", **folders, help="pictures that should be withheld; may be repeated")
+    add("--crops", **folders, help="pictures that should not be withheld; may be repeated")
+    try:
+        run(parser.parse_args())
+    except DropnetError as error:
+        parser.exit(2, f"{error}\n")
+
+
+if __name__ == "__main__":
+    main()

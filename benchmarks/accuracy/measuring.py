@@ -1,0 +1,99 @@
+"""Scores a model's test sets, each once, with the code of `dropnet eval`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from suites import Suite, shrink
+
+from dropnet import DropnetError, Tagger
+from dropnet.arrays import Indices, Pixels
+from dropnet.evaluation import Evaluation, Scored, score_labelled
+from dropnet.images import decode
+from dropnet.results import Result
+from dropnet.spec import ModelSpec
+from dropnet.thresholds import DecisionRule, rules_by_set
+from dropnet.train.datasets import LabelledCrops, part_to_test, read_data_set
+from dropnet.walk import ImageWalk
+
+SAMPLE_CROPS = 1000
+
+
+@dataclass(frozen=True)
+class ScoredCopy:
+    title: str
+    crops: LabelledCrops
+    scored: Scored
+
+
+@dataclass(frozen=True)
+class Measured:
+    tagger: Tagger
+    suite: Suite
+    copies: dict[str, ScoredCopy]  # by folder
+
+    @classmethod
+    def of(cls, model: Path, suite: Suite, data: Path) -> "Measured":
+        tagger, copies = Tagger(model, device="cpu", precision="int8"), {}
+        for copy in (copy for copies in suite.sets.values() for copy in copies):
+            crops = crops_to_test(data / copy.folder)
+            labels = crops.labels_in(tagger.model.spec)
+            scored = score_labelled(tagger, crops.paths, labels, _refuse_error)
+            copies[copy.folder] = ScoredCopy(copy.title, crops, scored)
+        return cls(tagger, suite, copies)
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.tagger.model.spec
+
+    @property
+    def rules(self) -> dict[str, DecisionRule]:
+        return rules_by_set(self.spec, self.spec.thresholds)
+
+    def copies_of(self, name: str) -> list[ScoredCopy]:
+        return [self.copies[copy.folder] for copy in self.suite.sets[name]]
+
+    def pooled(self, name: str) -> Scored:
+        parts = [vars(copy.scored).values() for copy in self.copies_of(name)]
+        return Scored(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def figures(self, name: str, only: Sequence[str] | None = None) -> Evaluation:
+        return self.pooled(name).figures(self.rules, only)
+
+    def changed_sample(self, folder: str) -> dict[str, Scored]:
+        """The same crops as they are, in each other framing, and at each height."""
+        copy = self.copies[folder]
+        rows: Indices = np.random.default_rng(0).permutation(len(copy.crops))[:SAMPLE_CROPS]
+        given, pixels = copy.scored.take(rows), [decode(copy.crops.paths[row]) for row in rows]
+        changes: dict[str, Callable[[Pixels], Pixels]] = self.suite.framings | {
+            f"shrunk to {height} px high": partial(shrink, height=height)
+            for height in self.suite.heights
+        }
+        return {"as given": given} | {
+            title: score_labelled(self.tagger, [*map(change, pixels)], given.labels, _refuse_error)
+            for title, change in changes.items()
+        }
+
+    def withheld_in(self, folder: Path) -> tuple[int, int]:
+        """How many of its pictures are withheld, and how many it has."""
+        results = self.tagger.tag(ImageWalk([folder]))
+        if not results:
+            raise DropnetError(f"{folder} holds no images.")
+        for result in results:
+            _refuse_error(result)
+        return sum(result.withheld is not None for result in results), len(results)
+
+
+def crops_to_test(folder: Path) -> LabelledCrops:
+    data = read_data_set(folder)
+    if data.missing:
+        raise DropnetError(f"{data.missing[0]} is missing. Lay out {folder} again.")
+    return part_to_test(data)
+
+
+def _refuse_error(result: Result) -> None:
+    """A figure on fewer crops would not compare with the others."""
+    if result.error:
+        raise DropnetError(f"{result.source}: {result.error.message}")

@@ -1,0 +1,90 @@
+"""What each shipped model is measured on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import cv2
+
+from dropnet.arrays import Pixels
+
+MARKET, UNSEEN, CELEBA = "Market-1501", "peta-unseen", "CelebA"
+
+
+@dataclass(frozen=True)
+class Copy:
+    """One folder of a test set."""
+
+    folder: str
+    title: str
+
+
+@dataclass(frozen=True)
+class Suite:
+    sets: dict[str, tuple[Copy, ...]]  # A set's copies are pooled.
+    about: str
+    sex: str  # the attribute
+    sexes: tuple[str, str]  # what its yes and its no mean
+    ages: dict[str, tuple[str, int]]  # a group: the data's attribute, and its label there
+    sampled: tuple[str, ...]  # the folders whose crops are reframed and shrunk
+    heights: tuple[int, ...]
+    framings: dict[str, Callable[[Pixels], Pixels]] = field(default_factory=dict)
+
+
+def cut_tighter(crop: Pixels) -> Pixels:
+    rows, columns = (round(0.1 * side) for side in crop.shape[:2])
+    return crop[rows : crop.shape[0] - rows, columns : crop.shape[1] - columns]
+
+
+def pad_looser(crop: Pixels) -> Pixels:
+    rows, columns = (round(0.2 * side) for side in crop.shape[:2])
+    return cv2.copyMakeBorder(crop, rows, rows, columns, columns, cv2.BORDER_REPLICATE)
+
+
+def shrink(crop: Pixels, height: int) -> Pixels:
+    if crop.shape[0] <= height:
+        return crop
+    width = max(round(crop.shape[1] * height / crop.shape[0]), 1)
+    return cv2.resize(crop, (width, height), interpolation=cv2.INTER_AREA)
+
+
+SUITES = {
+    "pedestrian": Suite(
+        sets={MARKET: (Copy("market1501", MARKET),), UNSEEN: (Copy("peta-unseen", UNSEEN),)},
+        about="Market-1501's test part shows other people on the cameras of its training part. "
+        "peta-unseen is four of PETA's sources (3DPeS, SARC3D, GRID, VIPeR), whose cameras are in "
+        "no training set.",
+        sex="female",
+        sexes=("female", "male"),
+        ages={
+            **{age: (f"age_{age}", 1) for age in ("young", "teenager", "adult", "old")},
+            "under 15": ("personal_less_15", 1),
+            "15 to 30": ("personal_less_30", 1),
+            "30 to 45": ("personal_less_45", 1),
+            "45 to 60": ("personal_less_60", 1),
+            "over 60": ("personal_larger_60", 1),
+        },
+        sampled=("market1501", "peta-unseen"),
+        heights=(64, 48, 32),
+        framings={
+            "tighter: 10% cut off each side": cut_tighter,
+            "looser: 20% added on each side, by repeating the edge": pad_looser,
+        },
+    ),
+    "face": Suite(
+        sets={
+            CELEBA: (
+                Copy("celeba-hq", "CelebA-HQ, 256 px"),
+                Copy("celeba-aligned", "The official framing, 178 by 218 px"),
+                Copy("celeba-64-whole", "The whole frame, at 64 px"),
+                Copy("celeba-64-tight", "The central 108 px, at 64 px"),
+            )
+        },
+        about="CelebA stands for its official test images in four partial copies, pooled. A "
+        "photograph may be in several. These are no figures for the whole of CelebA.",
+        sex="male",
+        sexes=("male", "female"),
+        ages={"young": ("young", 1), "not young": ("young", 0)},
+        sampled=("celeba-hq",),
+        heights=(64, 32, 24, 16),
+    ),
+}
