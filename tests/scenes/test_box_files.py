@@ -192,7 +192,7 @@ def test_a_killed_job_ends_with_each_box_once(tagger, street, name, monkeypatch)
     def kill(_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(folder_tagging, "_COMMIT_ROWS", 2)
+    monkeypatch.setattr(folder_tagging, "COMMIT_ROWS", 2)
     with pytest.raises(KeyboardInterrupt):
         run(on_progress=kill)
     tally = run()
