@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from urllib.parse import urlsplit
 
 import ray
+from ray.data.exceptions import ExecutionTimeoutError
 from ray.exceptions import RayError, RayTaskError
 
 from dropnet.errors import DropnetError
@@ -30,7 +31,7 @@ def connected(address: str) -> Iterator[None]:
         raise DropnetError(f"Cannot join the Ray cluster: {error}\n{_ADVICE}") from error
     try:
         yield
-    except RayError as error:
+    except (RayError, ExecutionTimeoutError) as error:
         raise _explained(error) from error
     finally:
         ray.shutdown()
@@ -49,7 +50,7 @@ def _check_listening(address: str) -> None:
         raise DropnetError(f"No Ray cluster answers at {address} ({error}). {_ADVICE}") from error
 
 
-def _explained(error: RayError) -> DropnetError:
+def _explained(error: Exception) -> DropnetError:
     cause: BaseException = error
     while isinstance(cause, RayTaskError):
         cause = cause.cause

@@ -1,8 +1,8 @@
 """Lists the images, and has Ray Data hand their parts to the workers."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,6 @@ from dropnet.spec import document_bytes
 from dropnet.thresholds import DecisionRule
 
 _MOST_TASKS = 20_000  # The driver keeps an object for each. Beyond it, a task is several parts.
-_RETRIES = 5  # Ray's default has no end, even for an image that kills each worker that reads it.
 
 
 @dataclass(frozen=True)
@@ -57,14 +56,23 @@ class ClusterJob:
                 log(f"Going on with the {plan.images:,} images that the first run listed.")
             else:
                 log("Listing the images.")
-                plan = self.output.plan(chain([first], paths))
-            done: Counter[str] = Counter()
-            on_progress(0, plan.images)
-            for counts in _tag_parts(setup, self.output, plan):
-                done.update(counts)
-                on_progress(done["rows"], plan.images)
+                plan = self.output.plan(chain([first], paths), partial(on_progress, 0))
+            tally = self._tag(setup, plan, on_progress)
         self.output.finish(plan)
-        return Tally(done["rows"], done["failed"], done["earlier"])
+        return tally
+
+    def _tag(self, setup: Setup, plan: Plan, on_progress: Callable[[int, int], None]) -> Tally:
+        there_before = set(self.output.store.names())
+        rows = failed = earlier = 0
+        on_progress(0, plan.images)
+        for report in _tag_parts(setup, self.output, plan):
+            if problem := report.get("problem"):
+                raise DropnetError(f"{problem}\nThen repeat the command to go on.")
+            rows += report["rows"]
+            failed += report["failed"]
+            earlier += report["rows"] if report["name"] in there_before else 0
+            on_progress(rows, plan.images)
+        return Tally(rows, failed, earlier)
 
     def _setup(self) -> Setup:
         """One node chooses the device and precision for all, so that the rows are of one kind."""
@@ -125,7 +133,6 @@ def _tag_parts(setup: Setup, output: ParquetFolder, plan: Plan) -> Iterator[dict
         compute=ray.data.ActorPoolStrategy(min_size=1, initial_size=workers, max_size=tasks),
         num_cpus=setup.threads,
         num_gpus=int(on_gpu),
-        max_task_retries=_RETRIES,
     )
     for batch in counts.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
         yield from batch.to_pylist()

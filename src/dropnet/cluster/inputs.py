@@ -32,7 +32,7 @@ class Inputs:
         )
         for folder in self._folders:
             if next(folder.descendants(), None) is None:
-                raise DropnetError(f"There is no file or folder {folder}.")
+                raise DropnetError(f"There is no file or folder {folder} that you may read.")
         self._skipped_objects = 0
 
     @property
@@ -55,7 +55,7 @@ class Inputs:
                 found[path] = next(
                     entry.path for entry in entries if not entry.name.startswith(".")
                 )
-        return list(found.values())
+        return list(filter(os.path.lexists, found.values()))
 
     def __iter__(self) -> Iterator[str]:
         self._skipped_objects = 0

@@ -88,18 +88,21 @@ class PartTagger:
         return self._setup.open_tagger()  # Ray would hide an error in `__init__` in its own.
 
     def __call__(self, batch: Any) -> Any:
-        return pa.Table.from_pylist([self._finish(part) for part in batch["item"].to_pylist()])
+        try:
+            reports = [self._finish(part) for part in batch["item"].to_pylist()]
+        except (DropnetError, OSError) as error:  # Ray Data would bury it in a traceback.
+            reports = [{"problem": f"The job stopped on {socket.gethostname()}. {error}"}]
+        return pa.Table.from_pylist(reports)
 
     def _finish(self, part: int) -> dict[str, Any]:
         store, name = self._output.store, part_name(part)
-        content = earlier = store.read(name)
+        content = store.read(name)
         if content is None:
             results = list(self._results(self._output.paths(self._plan, part)))
             content = parquet_bytes(results, self._tagger.attributes)
             store.write(name, content)
         errors = pq.ParquetFile(pa.BufferReader(content)).read(["error"], use_threads=False)[0]
-        rows = len(errors)
-        return {"rows": rows, "failed": rows - errors.null_count, "earlier": rows if earlier else 0}
+        return {"name": name, "rows": len(errors), "failed": len(errors) - errors.null_count}
 
     def _results(self, paths: list[str]) -> Iterator[Result]:
         for is_remote, group in groupby(paths, is_url):

@@ -6,7 +6,7 @@ same images both times, and no kill can lose or double a row.
 
 import os
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeVar
@@ -73,7 +73,9 @@ class ParquetFolder:
         self.store.write(_UNFINISHED, _UNFINISHED_TEXT)
         return self._read(_PLAN, Plan)
 
-    def plan(self, paths: Iterable[str]) -> Plan:
+    def plan(
+        self, paths: Iterable[str], on_listed: Callable[[int], None] = lambda images: None
+    ) -> Plan:
         """Shares out the paths, with one part's in memory."""
         listing, parts, images = uuid4().hex, 0, 0
         rest = iter(paths)
@@ -81,6 +83,7 @@ class ParquetFolder:
             content = zlib.compress(os.fsencode("\0".join(some)), 1)
             self.store.write(_list_name(listing, parts), content)
             parts, images = parts + 1, images + len(some)
+            on_listed(images)
         own = Plan(listing, parts, images)
         self.store.create(_PLAN, msgspec.json.encode(own))
         return self._read(_PLAN, Plan) or own  # Of two jobs at once, both follow the first.

@@ -69,10 +69,14 @@ class S3Path:
     def is_object(self) -> bool:
         if self.key == self.prefix:
             return False
-        with suppress(NoSuchObject), self._errors():
-            client().head_object(Bucket=self.bucket, Key=self.key)
-            return True
-        return False
+        try:
+            with self._errors():
+                client().head_object(Bucket=self.bucket, Key=self.key)
+        except S3Error as error:
+            if error.code not in ("404", "403"):  # A policy may allow only the keys under it.
+                raise
+            return False
+        return True
 
     def content(self, most_bytes: int | None = None) -> bytes | None:
         """None if the object is longer than that."""
@@ -127,7 +131,7 @@ class S3Path:
             yield
         except ClientError as error:
             code = error.response.get("Error", {}).get("Code", "")
-            kind = NoSuchObject if code in ("NoSuchKey", "404") else S3Error
-            raise kind(str(self), "Forbidden" if code == "403" else code) from None
+            kind = NoSuchObject if code == "NoSuchKey" else S3Error
+            raise kind(str(self), code) from None
         except (BotoCoreError, ValueError) as error:
             raise S3Error(str(self), type(error).__name__) from None

@@ -1,0 +1,99 @@
+import os
+import tracemalloc
+
+import pytest
+
+from dropnet import DropnetError
+from dropnet.cluster.inputs import Inputs, download
+from dropnet.outputs.parquet_folder import ParquetFolder, part_name
+from dropnet.stores import open_store
+
+SETTINGS = {"model": "a", "paths": "b"}
+
+
+@pytest.fixture(params=["disk", "s3"])
+def place(request, s3, tmp_path):
+    return str(tmp_path) if request.param == "disk" else f"s3://bucket/{tmp_path.name}"
+
+
+@pytest.fixture
+def folder(place):
+    return ParquetFolder(open_store(f"{place}/x.parquet"))
+
+
+def fill(folder, images):
+    folder.claim(SETTINGS)
+    plan = folder.plan(map(str, range(images)))
+    for part in range(plan.parts):
+        folder.store.write(part_name(part), b"rows")
+    return plan
+
+
+@pytest.mark.parametrize("name", ["x.parquet", "x.parquet/theirs.parquet"])
+def test_other_peoples_files_are_refused(place, folder, name):
+    open_store(place).create(name, b"theirs")
+    with pytest.raises(DropnetError, match=r"exists|holds other files"):
+        folder.check_writable()
+
+
+def test_a_finished_job_is_refused_and_keeps_no_lists(folder):
+    plan = fill(folder, 10)
+    folder.check_writable()
+    folder.finish(plan)
+    with pytest.raises(DropnetError, match="finished job"):
+        folder.check_writable()
+    names = {"_SUCCESS", "_plan.json", "_settings.json", "part-0000000.parquet"}
+    assert set(folder.store.names()) == names
+
+
+def test_another_job_cannot_add_rows(folder):
+    plan = fill(folder, 10)
+    with pytest.raises(DropnetError, match=r"differs in: model\."):
+        folder.claim({**SETTINGS, "model": "other"})
+    assert folder.claim(SETTINGS) == plan
+
+
+def test_two_jobs_at_once_follow_the_first_list(folder):
+    names = ["a\nb.jpg", os.fsdecode(b"\xe9.jpg")]
+    assert folder.claim(SETTINGS) is folder.claim(SETTINGS) is None
+    folder.plan(names)
+    assert folder.paths(folder.plan(["new.jpg", *names]), 0) == names
+
+
+def test_a_folder_that_lacks_a_part_is_neither_finished_nor_read(folder):
+    plan = fill(folder, 100)
+    folder.finish(plan)
+    folder.store.remove("part-0000001.parquet")
+    for attempt in (lambda: folder.finish(plan), lambda: list(folder.parts())):
+        with pytest.raises(DropnetError, match="lacks 1 of its 2 parts"):
+            attempt()
+
+
+def test_planning_holds_few_paths_in_memory(tmp_path):
+    folder = ParquetFolder(open_store(str(tmp_path)))
+    tracemalloc.start()
+    plan = folder.plan(f"{number:0100}" for number in range(100_000))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 3_000_000  # All paths take 15 MB.
+    paths = [path for part in range(plan.parts) for path in folder.paths(plan, part)]
+    assert list(map(int, paths)) == list(range(100_000))
+
+
+def test_s3_is_walked_like_a_disk_and_overlaps_count_once(s3):
+    wanted = ["w/a.JPG", "w/sub/b.png", "w/sub/named.dat", "w/.named/c.jpg"]
+    skipped = ["w/._a.jpg", "w/a.annotated.jpg", "w/.hidden/d.jpg", "w/notes.txt"]
+    for key in [*wanted, *skipped, "w/", "w/sub/", "w2/other.jpg"]:
+        s3.put(key)
+    given = ["w", "w/", "w/sub", "w/a.JPG", "w/sub/named.dat", "w/.named"]
+    inputs = Inputs([f"s3://bucket/{path}" for path in given])
+    assert sorted(inputs) == sorted(f"s3://bucket/{key}" for key in wanted)
+    assert inputs.skipped == len(skipped)
+
+
+def test_a_lost_object_gets_a_record_but_bad_credentials_stop_the_job(s3):
+    assert download("s3://bucket/gone.jpg").code == "file_not_found"
+    s3.on_get["/bucket/late.jpg"] = lambda: "ExpiredToken"
+    with pytest.raises(DropnetError, match="ExpiredToken") as raised:
+        download("s3://bucket/late.jpg")
+    assert "made-up" not in str(raised.value)
