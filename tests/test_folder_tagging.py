@@ -30,7 +30,7 @@ class Killed(Exception):
 @pytest.fixture(autouse=True)
 def crops(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(folder_tagging, "_COMMIT_ROWS", 3)
+    monkeypatch.setattr(folder_tagging, "COMMIT_ROWS", 3)
     Path("in").mkdir()
     for number, path in enumerate(PEOPLE):
         shutil.copy(path, f"in/{number}.jpg")

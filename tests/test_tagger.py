@@ -167,3 +167,13 @@ def test_an_idle_tagger_keeps_no_thread(tagger):
     tagger.tag(PEOPLE * 5)
     assert set(threading.enumerate()) <= before
     assert session_options().intra_op_num_threads == 1  # so ONNX Runtime has no pool to spin
+
+
+def test_large_files_go_in_small_batches_also_after_small_ones(tmp_path, monkeypatch):
+    tagger, sizes = Tagger("pedestrian", threads=1), []
+    (large := tmp_path / "large.jpg").write_bytes(PEOPLE[0].read_bytes() + bytes(2**20))
+    monkeypatch.setattr(tagger, "results", lambda batch, *_: sizes.append(len(batch)) or [])
+    tagger.tag([PEOPLE[0]] * 33 + [large] * 30)
+    assert sizes[0] == 32
+    assert sizes[1] < 20
+    assert set(sizes[2:]) == {1}

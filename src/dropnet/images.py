@@ -2,11 +2,13 @@
 
 import io
 import os
+import re
 import stat
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
+from pathlib import Path
 from typing import BinaryIO, TypeAlias, cast
 
 import cv2
@@ -19,7 +21,8 @@ from dropnet.arrays import Pixels
 from dropnet.errors import ImageError
 from dropnet.spec import InputSize
 
-ImageInput: TypeAlias = str | os.PathLike[str] | bytes | bytearray | Image.Image | Pixels
+_Encoded: TypeAlias = str | os.PathLike[str] | bytes | bytearray
+ImageInput: TypeAlias = _Encoded | Image.Image | Pixels
 
 MAX_PIXELS = 80_000_000
 MAX_FILE_BYTES = 512 * 2**20
@@ -44,7 +47,8 @@ _TURN_UPRIGHT = {
 }
 _SMALL_BYTES = 2**18
 _SMALL_PIXELS = 2**19
-_TURNS_OR_RECOLOURS = (b"Exif\0", b"tiff:Orientation", b"ICC_PROFILE\0")
+_METADATA = re.compile(b"\xff[\xe1\xe2]")  # A JPEG's EXIF, XMP and colour profile start so.
+_READ_BYTES = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _SPARE_DETAIL = 4  # A JPEG that is decoded at a reduced size keeps this many times each side.
 
 pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
@@ -60,6 +64,8 @@ def load_crop(image: ImageInput, size: InputSize) -> Pixels:
 
 def resize(pixels: Pixels, size: InputSize) -> Pixels:
     """Stretches the whole image to `size`."""
+    if pixels.shape[:2] == (size.height, size.width):
+        return pixels.copy()
     # In two steps, since OpenCV averages areas only if neither side grows.
     shrunk = (min(pixels.shape[1], size.width), min(pixels.shape[0], size.height))
     if shrunk != pixels.shape[1::-1]:
@@ -75,18 +81,21 @@ def decode(image: ImageInput, *, bgr: bool = False, for_size: InputSize | None =
     if isinstance(image, np.ndarray):
         _check_size(image.shape[1], image.shape[0])
         return cast(Pixels, cv2.cvtColor(image, cv2.COLOR_BGR2RGB)) if bgr else image
-    with _as_image_errors():
+    try:
         if isinstance(image, Image.Image):
             return _as_shown(image)
-        with _open_stream(image) as stream:
-            if (pixels := _plain_jpeg(stream)) is not None:
-                return pixels
-            with Image.open(stream, formats=_FORMATS) as opened:
-                if opened.format == "JPEG":
-                    _check_jpeg_end(stream)
-                if for_size and opened.format in ("JPEG", "MPO"):
-                    _reduce(opened, for_size)
-                return _as_shown(opened)
+        content = _read_if_small(image)
+        if isinstance(content, bytes) and (pixels := _plain_jpeg(content)) is not None:
+            return pixels
+        with _open_stream(content) as stream, Image.open(stream, formats=_FORMATS) as opened:
+            if opened.format == "JPEG":
+                _check_jpeg_end(stream)
+            if for_size and opened.format in ("JPEG", "MPO"):
+                _reduce(opened, for_size)
+            return _as_shown(opened)
+    except Exception:
+        with _as_image_errors():  # Entered only now, since it would slow every crop.
+            raise
 
 
 def count_pixels(encoded: bytes) -> int:
@@ -95,27 +104,37 @@ def count_pixels(encoded: bytes) -> int:
         return opened.width * opened.height
 
 
-def _open_stream(image: str | os.PathLike[str] | bytes | bytearray) -> BinaryIO:
-    if isinstance(image, bytes | bytearray):
-        _check_length(len(image))
-        return io.BytesIO(image)
-    status = os.stat(image)  # noqa: PTH116 (a Path object costs more than the call)
+def _read_if_small(image: _Encoded) -> _Encoded:
+    """With the bare system calls: a Path and a file object would cost as much again."""
+    if isinstance(image, (bytes, bytearray)):
+        return image
+    status = os.stat(image)  # noqa: PTH116
     if not stat.S_ISREG(status.st_mode):
         if not os.access(image, os.R_OK):
             raise ImageError("unreadable_image", "You have no permission to read it.")
         raise ImageError("unreadable_image", "This is a folder or a device, not a file.")
     _check_length(status.st_size)
     if status.st_size > _SMALL_BYTES:
-        return open(image, "rb")  # noqa: PTH123
-    with io.FileIO(image) as file:
-        return io.BytesIO(file.read(status.st_size))
+        return image
+    file = os.open(image, _READ_BYTES)
+    try:
+        content = os.read(file, status.st_size)
+    finally:
+        os.close(file)
+    return content if len(content) == status.st_size else image
 
 
-def _plain_jpeg(stream: BinaryIO) -> Pixels | None:
+def _open_stream(image: _Encoded) -> BinaryIO:
+    if isinstance(image, bytes | bytearray):
+        _check_length(len(image))
+        return io.BytesIO(image)
+    return Path(image).open("rb")
+
+
+def _plain_jpeg(content: bytes) -> Pixels | None:
     """The usual crop: small, flawless, and shown as stored. Pillow's pixels, in far less time."""
-    content = stream.getvalue() if isinstance(stream, io.BytesIO) else b""
     is_whole = content.startswith(b"\xff\xd8\xff") and content.endswith(b"\xff\xd9")
-    if not is_whole or any(mark in content for mark in _TURNS_OR_RECOLOURS):
+    if not is_whole or len(content) > _SMALL_BYTES or _METADATA.search(content):
         return None
     with suppress(ValueError, KeyError):  # Pillow forgives the flaw, or names it.
         height, width, colours, _ = simplejpeg.decode_jpeg_header(content)

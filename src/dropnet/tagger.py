@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, compress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import cv2
@@ -12,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from dropnet.arrays import Pixels, Scores
-from dropnet.batching import batches, map_in_order, usual_threads
+from dropnet.batching import BATCH_BYTES, BATCH_SIZE, batches, map_in_order, usual_threads
 from dropnet.boxes import Box, as_boxes, cut
 from dropnet.detections import with_attributes
 from dropnet.errors import DropnetError, ImageError
@@ -92,7 +93,7 @@ class Tagger:
             return self.results(prepared, self.score(prepared), self.rule)
 
         named = (self._take(index, image, bgr) for index, image in enumerate(images))
-        batched = batches(named, lambda item: _encoded_size(item[1]))
+        batched = batches(named, _EncodedSizes())
         tagged = map_in_order(tag_batch, batched, self.threads, ahead=_BATCHES_AHEAD)
         return chain.from_iterable(tagged)
 
@@ -243,7 +244,7 @@ def _too_small(pixels: Pixels) -> Reason | None:
 
 
 def _blank(crop: Pixels, box: Box | None) -> Reason | None:
-    contrast = cv2.meanStdDev(crop[::4])[1].max()
+    contrast = max(cv2.meanStdDev(crop[::4])[1].flat)
     return _not_a_crop("It is blank", box) if contrast < _LEAST_CONTRAST else None
 
 
@@ -252,8 +253,20 @@ def _not_a_crop(cause: str, box: Box | None) -> Reason:
     return Reason("not_a_crop", f"{cause}. {advice}.")
 
 
-def _encoded_size(image: ImageInput | Prepared) -> int:
-    if isinstance(image, str | os.PathLike):
-        with suppress(OSError, ValueError):  # Decoding reports it.
-            return os.stat(image).st_size  # noqa: PTH116 (a Path object costs more than the call)
-    return len(image) if isinstance(image, bytes) else 0
+class _EncodedSizes:
+    """Near enough to size a batch. The few files that follow a small one are taken for small."""
+
+    def __init__(self) -> None:
+        self._size = self._alike = 0
+
+    def __call__(self, named: tuple[str, ImageInput | Prepared]) -> int:
+        _, image = named
+        if not isinstance(image, (str, os.PathLike)):
+            return len(image) if isinstance(image, bytes) else 0
+        if self._alike:
+            self._alike -= 1
+        else:
+            with suppress(OSError, ValueError):  # Decoding reports it.
+                self._size = Path(image).stat().st_size
+            self._alike = BATCH_SIZE // 2 if self._size < BATCH_BYTES // BATCH_SIZE else 0
+        return self._size

@@ -149,6 +149,7 @@ def open_ledger(result_file: Path) -> Iterator[Ledger]:
     try:
         database = sqlite3.connect(path.absolute(), timeout=0)
         database.execute("PRAGMA locking_mode = EXCLUSIVE")
+        database.execute("PRAGMA secure_delete = OFF")  # Some builds overwrite each deleted chunk.
         _prepare(database, path)
         yield Ledger(database)
     except sqlite3.DatabaseError as error:
