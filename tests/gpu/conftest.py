@@ -10,7 +10,17 @@ import pytest
 
 SECONDS = 450  # For all of them together.
 FAIR_SECONDS = 180  # A command that had this long, and did not end, has failed.
-CORE = ("msgspec", "onnxruntime", "cv2", "PIL", "pillow_heif", "typer", "rich", "filelock")
+CORE = (
+    "msgspec",
+    "onnxruntime",
+    "cv2",
+    "PIL",
+    "pillow_heif",
+    "typer",
+    "rich",
+    "filelock",
+    "simplejpeg",
+)
 
 
 @pytest.fixture(scope="session")
