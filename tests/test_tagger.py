@@ -177,3 +177,11 @@ def test_large_files_go_in_small_batches_also_after_small_ones(tmp_path, monkeyp
     assert sizes[0] == 32
     assert sizes[1] < 20
     assert set(sizes[2:]) == {1}
+
+
+@pytest.mark.parametrize("colour", [(0, 0, 0), (255, 255, 255), (200, 30, 30)])
+def test_a_blank_picture_gets_no_tags_even_with_a_little_grain(tiny_model, colour):
+    grain = np.random.default_rng(0).integers(-2, 3, (32, 32, 3))
+    [result] = Tagger(tiny_model).tag([(grain + colour).clip(0, 255).astype(np.uint8)])
+    assert (result.tags, result.withheld.code) == ([], "not_a_crop")
+    assert "blank" in result.withheld.message and "--detect" in result.withheld.message

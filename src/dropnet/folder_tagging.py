@@ -100,4 +100,4 @@ def _settings(tagger: Tagger, images: ImageWalk) -> dict[str, Any]:
         "precision": tagger.precision,
         "thresholds": [tagger.rule.thresholds, list(tagger.rule.exclusive)],
         "paths": sha256(repr(paths).encode()),
-    }
+    } | ({"crop floor": spec.crop_floor} if spec.crop_floor else {})

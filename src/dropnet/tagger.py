@@ -8,7 +8,6 @@ from itertools import chain, compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import cv2
 import numpy as np
 from PIL import Image
 
@@ -244,8 +243,10 @@ def _too_small(pixels: Pixels) -> Reason | None:
 
 
 def _blank(crop: Pixels, box: Box | None) -> Reason | None:
-    contrast = max(cv2.meanStdDev(crop[::4])[1].flat)
-    return _not_a_crop("It is blank", box) if contrast < _LEAST_CONTRAST else None
+    glance = crop[4::16, 4::16, 1].tobytes()  # Settles nearly every crop, and keeps the GIL.
+    if max(glance) - min(glance) > 16 * _LEAST_CONTRAST:
+        return None
+    return _not_a_crop("It is blank", box) if crop.std(axis=(0, 1)).max() < _LEAST_CONTRAST else None
 
 
 def _not_a_crop(cause: str, box: Box | None) -> Reason:

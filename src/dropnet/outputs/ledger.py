@@ -19,6 +19,7 @@ from dropnet.errors import DropnetError
 FORMAT_VERSION = 1
 SUFFIX = ".progress"
 _APPLICATION_ID = int.from_bytes(b"drop", "big")
+_ROWS_IN_STATEMENT = 256  # Older builds of SQLite take at most 999 values.
 _TABLES = (
     "job (settings TEXT, written TEXT, announced TEXT, superseded TEXT)",
     "images (path BLOB PRIMARY KEY, stamp TEXT, failed INTEGER) WITHOUT ROWID",
@@ -76,7 +77,13 @@ class Ledger:
         """`outcomes` has the files that the chunk's rows are from, by path."""
         rows = [(os.fsencode(path), _stamp(path), int(o)) for path, o in (outcomes or {}).items()]
         with self._database as database:
-            database.executemany("INSERT OR REPLACE INTO images VALUES (?, ?, ?)", rows)
+            # `executemany` would trade the GIL with the decoding threads after every row.
+            for start in range(0, len(rows), _ROWS_IN_STATEMENT):
+                some = rows[start : start + _ROWS_IN_STATEMENT]
+                database.execute(
+                    "INSERT OR REPLACE INTO images VALUES " + ", ".join(["(?, ?, ?)"] * len(some)),
+                    [value for row in some for value in row],
+                )
             database.execute("INSERT INTO pending VALUES (?)", [chunk])
 
     def pending(self) -> Iterator[bytes]:
