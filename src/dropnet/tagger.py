@@ -246,7 +246,9 @@ def _blank(crop: Pixels, box: Box | None) -> Reason | None:
     glance = crop[4::16, 4::16, 1].tobytes()  # Settles nearly every crop, and keeps the GIL.
     if max(glance) - min(glance) > 16 * _LEAST_CONTRAST:
         return None
-    return _not_a_crop("It is blank", box) if crop.std(axis=(0, 1)).max() < _LEAST_CONTRAST else None
+    return (
+        _not_a_crop("It is blank", box) if crop.std(axis=(0, 1)).max() < _LEAST_CONTRAST else None
+    )
 
 
 def _not_a_crop(cause: str, box: Box | None) -> Reason:

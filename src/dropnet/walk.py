@@ -36,7 +36,7 @@ class ImageWalk:
                 yield from self._walk(path)
                 continue
             folder = path.parent.resolve()
-            found_before = folder in self._walked and self._is_wanted(path.name)
+            found_before = folder in self._walked and is_wanted(path.name, self._suffixes)
             if not found_before and (folder, path.name) not in self._named:
                 self._named.add((folder, path.name))
                 yield str(path)
@@ -52,7 +52,7 @@ class ImageWalk:
                 for entry in entries:
                     if _is_folder(entry):
                         folders.append((entry.is_symlink(), entry.name))
-                    elif self._is_wanted(entry.name):
+                    elif is_wanted(entry.name, self._suffixes):
                         images.add(entry.name)
                     else:
                         self.skipped += 1
@@ -67,9 +67,11 @@ class ImageWalk:
             else:
                 yield from self._walk(folder / name)
 
-    def _is_wanted(self, name: str) -> bool:
-        is_by_product = name.startswith("._") or name.endswith(ANNOTATED_SUFFIX)
-        return name.lower().endswith(self._suffixes) and not is_by_product
+
+def is_wanted(name: str, suffixes: tuple[str, ...] = tuple(SUFFIXES)) -> bool:
+    """Whether a file that is found in a folder gets tagged."""
+    is_by_product = name.startswith("._") or name.endswith(ANNOTATED_SUFFIX)
+    return name.lower().endswith(suffixes) and not is_by_product
 
 
 class _SortedNames:

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from dropnet.errors import DropnetError
 from dropnet.files import path_text
-from dropnet.images import MAX_FILE_BYTES, SUFFIXES
+from dropnet.images import MAX_FILE_BYTES
 from dropnet.results import Reason
 from dropnet.stores import is_url
 from dropnet.stores.s3 import NoSuchObject, S3Error, S3Path
-from dropnet.walk import ANNOTATED_SUFFIX, ImageWalk
+from dropnet.walk import ImageWalk, is_wanted
 
 # Any other failure is the network's or the machine's. It stops the job, which can be repeated.
 _UNREADABLE = {
@@ -71,17 +71,15 @@ class Inputs:
             url = start + name
             if url.endswith("/") or url.startswith(inner) or url in self._objects:
                 continue
-            if _is_wanted(name):
+            if _is_tagged(name):
                 yield url
             else:
                 self._skipped_objects += 1
 
 
-def _is_wanted(name: str) -> bool:
+def _is_tagged(name: str) -> bool:
     *folders, file = name.split("/")
-    is_by_product = file.startswith("._") or file.endswith(ANNOTATED_SUFFIX)
-    is_hidden = any(folder.startswith(".") for folder in folders)
-    return file.lower().endswith(tuple(SUFFIXES)) and not (is_by_product or is_hidden)
+    return is_wanted(file) and not any(folder.startswith(".") for folder in folders)
 
 
 def download(url: str) -> bytes | Reason:

@@ -10,6 +10,7 @@ from itertools import islice
 from pathlib import Path
 
 from dropnet.errors import DropnetError
+from dropnet.stores import is_url
 
 ADVICE = "Give --from with the folder in which dropnet tag ran."
 _SAMPLE = 200
@@ -18,7 +19,7 @@ _ESCAPED_BYTE = re.compile(rb"\\x([89a-f][0-9a-f])")
 
 def path_of(source: str, start: str) -> str:
     """The source as a path from the current folder, which no program takes for an option."""
-    path = os.path.join(start, source) if start else source
+    path = os.path.join(start, source) if start and not is_url(source) else source
     if "\\x" in source and not os.path.lexists(path):  # Undoes `files.path_text`.
         name = _ESCAPED_BYTE.sub(lambda byte: bytes([int(byte[1], 16)]), source.encode())
         path = os.path.join(start, os.fsdecode(name))
@@ -41,8 +42,9 @@ def find_start(results: Path, sources: Iterable[str]) -> str:
 
 
 def first_missing(paths: Iterable[str]) -> str | None:
-    """Looks at the first few only."""
-    return next((path for path in islice(paths, _SAMPLE) if not os.path.isfile(path)), None)
+    """Looks at the first few only, and not on S3."""
+    local = (path for path in islice(paths, _SAMPLE) if not is_url(path))
+    return next((path for path in local if not os.path.isfile(path)), None)
 
 
 def _from_here(folder: Path) -> str:
