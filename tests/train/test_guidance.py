@@ -7,15 +7,16 @@ import pytest
 import torch
 from PIL import Image
 from rich.progress import Progress
-from support import TINY_RECIPE, dropnet, figure
+from support import PEOPLE, TINY_RECIPE, dropnet, figure
 
 from dropnet import DropnetError, Tagger
 from dropnet.train import loop
 from dropnet.train.checkpoint import read_network
 from dropnet.train.datasets import read_data_set
 from dropnet.train.job import choose_crops, train
+from dropnet.train.plan import plan
 from dropnet.train.processes import Team
-from dropnet.train.recipe import read_recipe
+from dropnet.train.recipe import Augmentation, Recipe, read_recipe
 from dropnet.train.unlabelled import Unlabelled
 
 TEACHER = """
@@ -108,7 +109,32 @@ def test_another_student_takes_a_copy_of_the_lessons(figures, tmp_path, capsys):
 
 def test_unlabelled_crops_need_a_teacher(figures, tmp_path):
     with pytest.raises(DropnetError, match=r"need a \[teacher\]"):
-        run(figures, tmp_path / "run", TINY_RECIPE, unlabelled=[figures.parent])
+        run(figures, tmp_path / "run", TINY_RECIPE, unlabelled=[PEOPLE[0].parent])
+
+
+def test_a_labelled_file_is_neither_unlabelled_nor_an_other(figures, tmp_path):
+    (tmp_path / "link").symlink_to(figures.parent)
+    text = TINY_RECIPE.replace("= 8", "= 1") + TEACHER.replace("= 6", "= 1")
+    done = run(figures, tmp_path / "run", text, unlabelled=[tmp_path / "link", PEOPLE[0]])
+    assert done.provenance.unlabelled_crops == 1
+    with pytest.raises(DropnetError, match=r"0-0\.png is given as a crop, and also under --others"):
+        run(figures, tmp_path / "refused", text, others=[tmp_path / "link"])
+
+
+@pytest.mark.parametrize("mirror", [False, True])
+def test_a_teacher_mirrors_only_if_its_student_does(figures, mirror):
+    recipe = Recipe(augmentation=Augmentation(mirror=mirror), teacher=Recipe())
+    planned = plan(recipe, *choose_crops(recipe, [read_data_set(figures)]), Unlabelled())
+    assert planned.recipe.teacher.augmentation.mirror == mirror
+
+
+@pytest.mark.parametrize("role", ["student", "teacher"])
+def test_an_unfit_backbone_is_refused_before_any_training(role, figures, tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "train_step", None)
+    parts = {"student": TINY_RECIPE, "teacher": TEACHER}
+    parts[role] = parts[role].replace("test_resnet", "dla46_c")  # It ends in a convolution.
+    with pytest.raises(DropnetError, match=f"A {role} needs a backbone that ends in one linear"):
+        run(figures, tmp_path / "run", "".join(parts.values()))
 
 
 def test_a_model_trained_with_other_pictures_turns_such_away(tmp_path):

@@ -5,6 +5,7 @@ from typing import get_args
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 from PIL import Image
 from rich.progress import Progress
 from sklearn.metrics import f1_score
@@ -66,6 +67,19 @@ def test_a_resumed_run_equals_an_unbroken_one(figures, killed, tmp_path, monkeyp
 def test_a_run_is_not_resumed_with_other_settings(figures, killed):
     with pytest.raises(DropnetError, match="differs in: epochs, loss"):
         run(figures, killed, epochs=3, loss="ce")
+
+
+def test_a_run_takes_over_new_descriptions_and_keeps_its_provenance(figures, killed, monkeypatch):
+    started = read_run(killed).provenance
+    monkeypatch.setattr("dropnet.train.plan.__version__", "later")
+    for about, subject in (("At first", "face"), ("In the end", "person")):  # resumed, finished
+        recipe = read_recipe(figures.with_name("recipe.toml"), epochs=4)
+        recipe = replace(recipe, about=about, subject=subject, subjective=("red_top",))
+        parts = choose_crops(recipe, [read_data_set(figures)])
+        train(recipe, *parts, killed, Team(torch.device("cpu")), Progress(disable=True))
+        stored = read_run(killed)
+        assert (stored.recipe, stored.provenance) == (recipe, started)
+        assert len(stored.outcome.history) == 4
 
 
 class Payload:

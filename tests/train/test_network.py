@@ -7,8 +7,9 @@ from support import ROOT
 from dropnet import DropnetError
 from dropnet.model_folder import ModelFolder
 from dropnet.spec import InputSize
+from dropnet.train.loop import _weight_groups
 from dropnet.train.network import DropNet
-from dropnet.train.recipe import Recipe
+from dropnet.train.recipe import Optimiser, Recipe
 
 
 def test_the_bfloat16_layers_compute_the_same_network():
@@ -31,6 +32,16 @@ def test_a_transformer_takes_the_recipes_size_and_learns_from_the_named_module_o
     assert {name.rsplit(".", 1)[0][:8] for name in learning} == {"blocks.5", "norm", "head"}
     with pytest.raises(DropnetError, match="block5"):
         network.freeze_until("block5")
+
+
+def test_both_classifiers_of_a_distilled_backbone_learn_at_the_full_rate():
+    recipe = Recipe(backbone="efficientformerv2_s0", optimiser=Optimiser(backbone_share=0.1))
+    with torch.device("meta"):
+        network = DropNet(recipe, 3)
+    groups = _weight_groups(network, network, recipe)
+    fast = {id(weights) for group in groups if group["share"] == 1 for weights in group["params"]}
+    names = {name for name, weights in network.backbone.named_parameters() if id(weights) in fast}
+    assert names == {"head.weight", "head.bias", "head_dist.weight", "head_dist.bias"}
 
 
 def test_the_gpu_benchmarks_training_step_runs_on_a_cpu_too(monkeypatch):

@@ -60,8 +60,8 @@ def _write(file: Path, paths: Sequence[Path], size: InputSize, progress: Progres
 def _refuse(failures: list[str]) -> None:
     if failures:
         raise DropnetError(
-            f"{len(failures)} labelled images cannot be read. Restore them, or remove their "
-            "labels:\n  " + "\n  ".join(failures[:10]) + ("\n  ..." if failures[10:] else "")
+            f"{len(failures)} images cannot be read. Restore them, or remove them and any labels "
+            "of theirs:\n  " + "\n  ".join(failures[:10]) + ("\n  ..." if failures[10:] else "")
         )
 
 

@@ -24,7 +24,7 @@ class Evidence:
     labels: Labels  # [N, A], as they were given
     scores: Scores  # [N, A], the chance that the attribute is there, from the crop alone
     doubts: Floats  # [N, A], the chance that the label is wrong. NaN where it is unknown
-    times_dropped: Indices  # [N, A], the epochs in which the loss dropped or corrected the label
+    times_dropped: Indices  # [N, A], how often the loss dropped or corrected the label
 
     @property
     def suspects(self) -> Decisions:

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dropnet.arrays import Crops, Floats, Indices
-from dropnet.errors import DropnetError
 from dropnet.train.network import DropNet, to_device
 from dropnet.train.recipe import Lessons
 
@@ -68,11 +67,8 @@ class Pupil(nn.Module):
 
     def __init__(self, learner: nn.Module, network: DropNet, features: int) -> None:
         super().__init__()
-        classifier = network.backbone.get_classifier()
-        if not isinstance(classifier, nn.Linear):
-            raise DropnetError("A teacher needs a backbone that ends in a linear layer.")
         self.learner, self.network = learner, network
-        self.guess = nn.Linear(classifier.in_features, features)
+        self.guess = nn.Linear(network.linear_classifier("A student").in_features, features)
         nn.init.zeros_(self.guess.weight)
 
     def forward(self, pixels: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from dropnet.train.finish import finish
 from dropnet.train.guidance import Guidance
 from dropnet.train.loop import fit
 from dropnet.train.network import DropNet
-from dropnet.train.plan import check_same, plan
+from dropnet.train.plan import continued, plan
 from dropnet.train.processes import Team
 from dropnet.train.recipe import Recipe
 from dropnet.train.run_folder import Run
@@ -57,7 +57,9 @@ def train(
     The team's other processes must be in `assist`.
     """
     run_folder.check_usable(folder)
-    _check_data(training, validation, min(recipe.batch_size, len(training)) // team.size)
+    batch_size = min(recipe.batch_size, (recipe.teacher or recipe).batch_size, len(training))
+    _check_data(training, validation, batch_size // team.size)
+    unlabelled = unlabelled.apart_from(training.paths + validation.paths)
     run = plan(recipe, training, validation, unlabelled)
     folder.mkdir(parents=True, exist_ok=True)
     with exclusive(folder / run_folder.LOCK_FILE, folder):
@@ -65,11 +67,13 @@ def train(
         if (folder / run_folder.RUN_FILE).exists():
             earlier = run_folder.read_run(folder)
             if earlier.outcome or checkpoint.exists():
-                check_same(folder, earlier, run)
-            if earlier.outcome:
+                run = continued(folder, earlier, run)
+            if run.outcome:
+                if run != earlier:
+                    run_folder.write_run(folder, run)
                 progress.console.print(f"{folder} is already trained.")
                 team.wait_for_all()
-                return earlier
+                return run
         network, parts = _new_network(run, resuming=checkpoint.exists()), (training, validation)
         run_folder.write_run(folder, run)
         state, examples = _fit(run, network, parts, unlabelled, folder, team, progress)
@@ -92,6 +96,7 @@ def assist(
     run, quiet = run_folder.read_run(folder), Progress(console=Console(quiet=True), disable=True)
     if not run.outcome:
         network = _new_network(run, resuming=True)  # It gets the leader's weights.
+        unlabelled = unlabelled.apart_from(training.paths + validation.paths)
         _fit(run, network, (training, validation), unlabelled, folder, team, quiet)
 
 

@@ -62,8 +62,7 @@ def new_state(
 
 
 def _weight_groups(learner: nn.Module, network: DropNet, recipe: Recipe) -> list[dict[str, Any]]:
-    settings, backbone = recipe.optimiser, network.backbone
-    early = set(backbone.parameters()) - set(backbone.get_classifier().parameters())
+    settings, early = recipe.optimiser, set(network.parameters()) - network.classifier_weights()
     groups: dict[tuple[float, bool], list[Tensor]] = defaultdict(list)
     for weights in learner.parameters():
         if weights.requires_grad:
@@ -105,7 +104,7 @@ def fit(
             torch.manual_seed(seeds.generate_state(1)[0])
             rate = learning_rate(recipe, (state.step + 0.5) / steps)
             for group in state.optimiser.param_groups:
-                group["lr"] = rate * group.get("share", 1)
+                group["lr"] = rate * group.get("share", 1)  # A checkpoint may have none.
             train_step(state, recipe, training, rows, epoch)
             _update_average(state, recipe.optimiser.average_epochs * steps)
             progress.advance(task)

@@ -41,6 +41,17 @@ class DropNet(nn.Module):
     def normalised(self, pixels: Tensor) -> Tensor:
         return (pixels - self.mean) / self.std
 
+    def classifier_weights(self) -> set[nn.Parameter]:
+        found = self.backbone.get_classifier()
+        classifiers = found if isinstance(found, tuple) else (found,)  # A distilled one has two.
+        return set(nn.ModuleList(classifiers).parameters())
+
+    def linear_classifier(self, needed_by: str) -> nn.Linear:
+        classifier = self.backbone.get_classifier()
+        if not isinstance(classifier, nn.Linear):
+            raise DropnetError(f"{needed_by} needs a backbone that ends in one linear layer.")
+        return classifier
+
     def freeze_until(self, name: str) -> None:
         """Fixes the weights ahead of the backbone's module of this name. No name fixes none."""
         modules = dict(self.backbone.named_modules())

@@ -18,6 +18,8 @@ from dropnet.train.recipe import Recipe
 from dropnet.train.run_folder import Run
 from dropnet.train.unlabelled import Unlabelled
 
+_DESCRIPTIONS = ("about", "subject", "subjective")  # of a recipe. They change no weight.
+
 
 def plan(
     recipe: Recipe, training: LabelledCrops, validation: LabelledCrops, unlabelled: Unlabelled
@@ -62,11 +64,15 @@ def plan(
     )
 
 
-def check_same(folder: Path, earlier: Run, run: Run) -> None:
+def continued(folder: Path, earlier: Run, run: Run) -> Run:
+    """The folder's run, with the new descriptions. Any other difference is refused.
+
+    It keeps its provenance, since its starting model may have been replaced meanwhile.
+    """
     differences = [
         name
         for name in Recipe.__struct_fields__
-        if getattr(earlier.recipe, name) != getattr(run.recipe, name)
+        if name not in _DESCRIPTIONS and getattr(earlier.recipe, name) != getattr(run.recipe, name)
     ]
     if (earlier.data_sha256, earlier.vocabulary) != (run.data_sha256, run.vocabulary):
         differences.append("data")
@@ -77,6 +83,7 @@ def check_same(folder: Path, earlier: Run, run: Run) -> None:
             f"{folder} holds a run that differs in: {', '.join(differences)}. "
             "Repeat its command to resume it, or choose another --out."
         )
+    return replace(earlier, recipe=run.recipe)
 
 
 def _completed(recipe: Recipe, training: LabelledCrops) -> Recipe:
@@ -91,8 +98,10 @@ def _completed(recipe: Recipe, training: LabelledCrops) -> Recipe:
     if recipe.teacher or recipe.patch_size:
         recipe = replace(recipe, input_size=_input_size(recipe, training))
     if recipe.teacher:
-        taught_by = _completed(replace(recipe.teacher, input_size=recipe.input_size), training)
-        recipe = replace(recipe, teacher=taught_by)
+        teacher = replace(recipe.teacher, input_size=recipe.input_size)
+        if not recipe.augmentation.mirror:  # Else it would teach that left is right.
+            teacher = replace(teacher, augmentation=replace(teacher.augmentation, mirror=False))
+        recipe = replace(recipe, teacher=_completed(teacher, training))
     return recipe.sized_for(len(training))
 
 

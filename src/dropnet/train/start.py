@@ -27,6 +27,8 @@ def new_network(recipe: Recipe, attributes: int, size: InputSize, *, resuming: b
     network = DropNet(recipe, attributes, pretrained=pretrained)
     network.check_input(size)
     network.freeze_until(recipe.frozen_until)
+    if recipe.teacher:
+        network.linear_classifier("A student")  # Refused now, and not once its teacher has trained.
     return network
 
 

@@ -44,6 +44,7 @@ def lessons(
         folder.mkdir(parents=True, exist_ok=True)
         resuming = checkpoint.exists() or not team.leads
         network = new_network(recipe, len(attributes), run.input_size, resuming=resuming)
+        network.linear_classifier("A teacher")  # Its features are what that layer reads.
         network.predicts_roughly = recipe.bfloat16
         state = starting_state(recipe, attributes, network, examples, team, checkpoint)
         progress.console.print(f"The teacher: {starting_line(recipe, state)}")
@@ -51,8 +52,9 @@ def lessons(
         if team.leads:
             state.save(checkpoint)
             _write(file, _teach(state, [examples[0].crops, unlabelled], progress))
-            shutil.rmtree(folder)
         team.wait_for_all()
+    if team.leads and folder.exists():  # Also after a kill just as the lessons were written.
+        shutil.rmtree(folder)
     return _read(file)
 
 

@@ -24,6 +24,20 @@ class Unlabelled:
             tuple(dict.fromkeys(path for paths in spread for path in paths)),
         )
 
+    def apart_from(self, labelled: Sequence[Path]) -> "Unlabelled":
+        """Without the labelled files, or the student would train on its validation crops."""
+        if not self.crops and not self.others:
+            return self
+        known = {path.resolve() for path in labelled}
+        crops = tuple(path for path in self.crops if path.resolve() not in known)
+        known.update(path.resolve() for path in crops)
+        if crop := next((path for path in self.others if path.resolve() in known), None):
+            raise DropnetError(
+                f"{crop} is given as a crop, and also under --others. Keep the pictures that are "
+                "no crop in a folder of their own."
+            )
+        return Unlabelled(crops, self.others)
+
 
 def _images(folder: Path) -> list[Path]:
     paths = [Path(name) for name in ImageWalk([folder])]

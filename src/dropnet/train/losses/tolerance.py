@@ -4,7 +4,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dropnet.errors import DropnetError
 from dropnet.train.losses.objective import Batch, Objective, Verdict, summed_means
 from dropnet.train.network import DropNet
 
@@ -58,9 +57,7 @@ class _WithImportance(nn.Module):
 
     def __init__(self, network: DropNet, attributes: int) -> None:
         super().__init__()
-        classifier = network.backbone.get_classifier()
-        if not isinstance(classifier, nn.Linear):
-            raise DropnetError("The loss scn needs a backbone that ends in a linear layer.")
+        classifier = network.linear_classifier("The loss scn")
         self.network, self.importance = network, nn.Linear(classifier.in_features, attributes)
 
     def forward(self, pixels: Tensor) -> Tensor:
