@@ -132,7 +132,7 @@ def train_step(
     loss = outputs.new_zeros(())
     if guidance:
         width = guidance.taught.features.shape[1] if guidance.taught else 0
-        outputs, features = outputs.split([outputs.shape[1] - width, width], dim=1)
+        outputs, features = torch.split(outputs, [outputs.shape[1] - width, width], dim=1)
         log_odds, judged = state.objective.log_odds(outputs), len(rows) + len(unlabelled)
         leanings = log_odds[:judged] - state.objective.priors.logit()
         taught_rows = np.concatenate([rows, len(training.crops) + unlabelled])
