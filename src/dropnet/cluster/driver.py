@@ -76,16 +76,16 @@ class ClusterJob:
 
     def _setup(self) -> Setup:
         """One node chooses the device and precision for all, so that the rows are of one kind."""
-        on_gpu = self.device in ("cuda", "tensorrt") or (
-            self.device == "auto" and cores_per_gpu() > 0
-        )
+        # Ray does not hide a node's GPU from a task, even if the cluster was not given it.
+        device = "cpu" if self.device == "auto" and not cores_per_gpu() else self.device
+        on_gpu = device in ("auto", "cuda", "tensorrt")
         setup = Setup(
             __version__,
             self.model.name,
             ray.put(_files_of(self.model)),
             self.thresholds,
             self.overrides,
-            self.device,
+            device,
             self.precision,
             self.threads or 1,
             str(Path.cwd()),

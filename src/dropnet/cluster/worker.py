@@ -4,12 +4,13 @@ import os
 import socket
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from uuid import uuid4
 
 import msgspec
 import pyarrow as pa
@@ -19,16 +20,19 @@ import ray
 from dropnet import __version__
 from dropnet.batching import map_in_order
 from dropnet.cluster.inputs import download
+from dropnet.cluster.screening import Fetched, screened
 from dropnet.errors import DropnetError
 from dropnet.files import path_text
 from dropnet.outputs.parquet import parquet_bytes
 from dropnet.outputs.parquet_folder import ParquetFolder, Plan, part_name
 from dropnet.results import Reason, Result
 from dropnet.stores import is_url
+from dropnet.stores.local import WORK_FOLDER
 from dropnet.stores.s3 import CONNECTIONS
 from dropnet.tagger import Tagger
 
 _DOWNLOADS_PER_CORE = 16
+_MOST_DEATHS = 4  # on one part
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ class Setup:
     threads: int
     start: str  # the driver's current folder
     landmarks: list[str]
+    run: str = field(default_factory=lambda: uuid4().hex)
 
     def open_tagger(self) -> Tagger:
         node = f"The node {socket.gethostname()}"
@@ -98,32 +103,53 @@ class PartTagger:
         store, name = self._output.store, part_name(part)
         content = store.read(name)
         if content is None:
-            results = list(self._results(self._output.paths(self._plan, part)))
+            paths = self._output.paths(self._plan, part)
+            deaths = self._count_start(part)
+            if deaths >= _MOST_DEATHS:
+                raise DropnetError(
+                    f"{deaths} workers have died on {name}, which begins with "
+                    f"{path_text(paths[0])}. Check the nodes' memory, and Ray's logs."
+                )
+            results = list(self._results(paths, screen=deaths > 0))
             content = parquet_bytes(results, self._tagger.attributes)
             store.write(name, content)
         errors = pq.ParquetFile(pa.BufferReader(content)).read(["error"], use_threads=False)[0]
         return {"name": name, "rows": len(errors), "failed": len(errors) - errors.null_count}
 
-    def _results(self, paths: list[str]) -> Iterator[Result]:
-        for is_remote, group in groupby(paths, is_url):
-            some = list(group)
-            results = self._from_s3(some) if is_remote else self._from_disk(some)
-            for path, result in zip(some, results, strict=True):
-                yield msgspec.structs.replace(result, source=path_text(path))
+    def _count_start(self, part: int) -> int:
+        """How many workers of this run began the part before.
 
-    def _from_disk(self, paths: list[str]) -> Iterator[Result]:
-        # A Path object would cost a few percent of a crop's time.
-        return self._tagger.stream(os.path.join(self._setup.start, p) for p in paths)  # noqa: PTH118
+        Ray Data retries without end. Its own limit would also count a part that only waited for
+        the worker that died, and each call to a node that cannot be reached.
+        """
+        name = f"{WORK_FOLDER}/{self._setup.run}/{part}"
+        earlier = int(self._output.store.read(name) or 0)
+        self._output.store.write(name, b"%d" % (earlier + 1))
+        return earlier
 
-    def _from_s3(self, urls: list[str]) -> Iterator[Result]:
+    def _results(self, paths: list[str], screen: bool) -> Iterator[Result]:
         errors: dict[int, Reason] = {}
 
-        def contents() -> Iterator[bytes]:
-            at_once = min(_DOWNLOADS_PER_CORE * self._setup.threads, CONNECTIONS)
-            for index, content in enumerate(map_in_order(download, urls, at_once)):
-                if isinstance(content, Reason):
-                    errors[index], content = content, b""  # It keeps the image's place.
-                yield content
+        def images() -> Iterator[str | bytes]:
+            fetched = self._fetched(paths)
+            if screen:
+                fetched = screened(fetched, self._tagger.model.spec.input_size)
+            for index, image in enumerate(fetched):
+                if isinstance(image, Reason):
+                    errors[index], image = image, b""  # It keeps the image's place.
+                yield image
 
-        for index, result in enumerate(self._tagger.stream(contents())):
-            yield Result(result.source, error=errors[index]) if index in errors else result
+        for index, result in enumerate(self._tagger.stream(images())):
+            source = path_text(paths[index])
+            if index in errors:
+                yield Result(source, error=errors[index])
+            else:
+                yield msgspec.structs.replace(result, source=source)
+
+    def _fetched(self, paths: list[str]) -> Iterator[Fetched]:
+        at_once = min(_DOWNLOADS_PER_CORE * self._setup.threads, CONNECTIONS)
+        for is_remote, some in groupby(paths, is_url):
+            if is_remote:
+                yield from map_in_order(download, some, at_once)
+            else:  # A Path object would cost a few percent of a crop's time.
+                yield from (os.path.join(self._setup.start, path) for path in some)  # noqa: PTH118
