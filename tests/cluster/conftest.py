@@ -12,6 +12,9 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+if sys.version_info < (3, 11):  # The ray extra brings no Ray there.
+    collect_ignore = ["test_ray_job.py", "test_workers.py"]
+
 HEAD = """
 import sys, ray
 cluster = ray.init(
@@ -50,27 +53,31 @@ def environment(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def s3(environment):
-    """`on_get[key]` runs when that object is asked for, and may name an error to answer with."""
+    """`on_get[key]` runs when that object is asked for, and may give an error's code to answer
+    with, or a whole answer.
+    """
     from moto.server import DomainDispatcherApplication, create_backend_app
     from werkzeug import Response
     from werkzeug.serving import make_server
 
-    from dropnet.stores.s3 import client
+    from dropnet.stores.s3 import _client, client
 
     moto, on_get = DomainDispatcherApplication(create_backend_app), {}
 
     def application(request, respond):
         hook = request["REQUEST_METHOD"] == "GET" and on_get.get(request["PATH_INFO"])
-        if hook and (code := hook()):
-            text = f"<Error><Code>{code}</Code><Message>made-up-key</Message></Error>"
-            return Response(text, 403)(request, respond)
+        if hook and (answer := hook()):
+            if isinstance(answer, str):
+                text = f"<Error><Code>{answer}</Code><Message>made-up-key</Message></Error>"
+                answer = Response(text, 403)
+            return answer(request, respond)
         return moto(request, respond)
 
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     server = make_server("127.0.0.1", 0, application, threaded=True)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     environment.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.port}")
-    client.cache_clear()
+    _client.cache_clear()
     client().create_bucket(Bucket="bucket")
 
     def put(key, content=b"x"):
@@ -78,7 +85,7 @@ def s3(environment):
 
     yield SimpleNamespace(client=client(), put=put, on_get=on_get)
     server.shutdown()
-    client.cache_clear()
+    _client.cache_clear()
 
 
 @pytest.fixture(scope="module")

@@ -1,12 +1,16 @@
+import errno
 import os
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from werkzeug import Response
 
 from dropnet import DropnetError
 from dropnet.cluster.inputs import Inputs, download
 from dropnet.outputs.parquet_folder import ParquetFolder, part_name
 from dropnet.stores import open_store
+from dropnet.stores.s3 import _client, client
 
 SETTINGS = {"model": "a", "paths": "b"}
 
@@ -97,3 +101,31 @@ def test_a_lost_object_gets_a_record_but_bad_credentials_stop_the_job(s3):
     with pytest.raises(DropnetError, match="ExpiredToken") as raised:
         download("s3://bucket/late.jpg")
     assert "made-up" not in str(raised.value)
+
+
+def test_a_download_outlasts_server_errors_and_a_broken_connection(s3):
+    s3.put("shaky.jpg", b"whole")
+    cut_off = Response(iter([b"wh"]), headers={"Content-Length": "5"})
+    answers = iter([*[Response(status=500)] * 3, cut_off])
+    s3.on_get["/bucket/shaky.jpg"] = lambda: next(answers, None)
+    assert download("s3://bucket/shaky.jpg") == b"whole"
+
+
+def test_threads_that_start_together_share_one_client(s3):
+    _client.cache_clear()
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(lambda _: client(), range(2))
+    assert first is second
+
+
+def test_a_job_that_met_a_full_disk_can_be_repeated(tmp_path, monkeypatch):
+    def lose_content(file):
+        file.truncate(0)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    folder = ParquetFolder(open_store(str(tmp_path)))
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr("dropnet.stores.local.flush_to_disk", lose_content)
+        folder.claim(SETTINGS)
+    folder.check_writable()
+    assert fill(folder, 10).images == 10

@@ -37,9 +37,17 @@ class LocalStore:
     def create(self, name: str, content: bytes) -> None:
         path = self.folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        with suppress(FileExistsError), path.open("xb") as file:
-            file.write(content)
-            flush_to_disk(file)
+        try:
+            file = path.open("xb")
+        except FileExistsError:
+            return
+        try:
+            with file:
+                file.write(content)
+                flush_to_disk(file)
+        except BaseException:  # Else a full disk would leave a piece that wins for ever.
+            path.unlink()
+            raise
 
     def remove(self, name: str) -> None:
         path = self.folder / name

@@ -1,6 +1,7 @@
 """S3, with the credentials and the endpoint that each machine's own AWS settings give."""
 
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from dropnet.errors import DropnetError
 
 CONNECTIONS = 128
 _MOST_DELETED_AT_ONCE = 1000
+_ATTEMPTS = 8  # boto3's three are too few: S3 answers a cluster with SlowDown until it has scaled.
+_FIRST_USE = threading.Lock()
 
 
 class S3Error(DropnetError):
@@ -34,9 +37,16 @@ class NoSuchObject(S3Error):
     pass
 
 
-@cache
 def client() -> Any:
-    config = Config(max_pool_connections=CONNECTIONS, retries={"mode": "standard"})
+    """Threads share one. Each further one would ask for credentials again."""
+    with _FIRST_USE:
+        return _client()
+
+
+@cache
+def _client() -> Any:
+    retries = {"mode": "standard", "total_max_attempts": _ATTEMPTS}
+    config = Config(max_pool_connections=CONNECTIONS, retries=retries)
     return boto3.Session().client("s3", config=config)
 
 
@@ -80,11 +90,18 @@ class S3Path:
 
     def content(self, most_bytes: int | None = None) -> bytes | None:
         """None if the object is longer than that."""
+        failures = 0
         with self._errors():
-            answer = client().get_object(Bucket=self.bucket, Key=self.key)
-            with closing(answer["Body"]) as body:
+            while True:
+                answer = client().get_object(Bucket=self.bucket, Key=self.key)
                 too_long = most_bytes is not None and answer["ContentLength"] > most_bytes
-                return None if too_long else bytes(body.read())
+                try:
+                    with closing(answer["Body"]) as body:
+                        return None if too_long else bytes(body.read())
+                except BotoCoreError:  # boto3 repeats a request, but not a body that breaks off.
+                    failures += 1
+                    if failures == _ATTEMPTS:
+                        raise
 
     def descendants(self, **options: str) -> Iterator[str]:
         """Their names within the folder, with one page of the listing in memory."""
