@@ -62,6 +62,7 @@ def toy(tmp_path):
             name: {attribute: 0.3 + 0.1 * index + 0.02 * a for a, attribute in enumerate(NAMES)}
             for index, name in enumerate(THRESHOLD_SETS)
         },
+        crop_floor=0,
         files={"fp32": ModelFile("model.onnx", sha256(graph))},
         parity={"fp32": shipped.parity["fp32"]},
         activation_ranges={"relu0": (0, 1.5), "relu1": (0, 1.5)},

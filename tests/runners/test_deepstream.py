@@ -12,7 +12,7 @@ import pytest
 from support import dropnet
 
 from dropnet.runners.engine_file import record_path
-from dropnet.thresholds import DecisionRule
+from dropnet.thresholds import DecisionRule, rounded
 
 STAND_IN = Path(__file__).with_name("stand_in_deepstream")
 
@@ -50,6 +50,8 @@ def test_the_config_feeds_the_engine_what_it_takes(stand_in_engine, toy, tmp_pat
 @pytest.mark.parametrize("thresholds", ["f1", "balanced"])
 def test_the_parser_decides_as_dropnet_does(stand_in_engine, toy, tmp_path, thresholds):
     out, includes = tmp_path / "out", os.environ.get("DEEPSTREAM_INCLUDES", STAND_IN)
+    spec = toy.path / "spec.json"
+    spec.write_text(json.dumps({**json.loads(spec.read_bytes()), "crop_floor": 0.7}))
     write(toy.path, stand_in_engine, out, "--thresholds", thresholds, "--threshold", "7up=0.9")
     subprocess.run(["make", "-C", out, f"DEEPSTREAM_INCLUDES={includes}"], check=True)
     host = [out / "host", out / read_config(out)["custom-lib-path"]]
@@ -63,9 +65,11 @@ def test_the_parser_decides_as_dropnet_does(stand_in_engine, toy, tmp_path, thre
     scores = (rng.integers(10, 50, (2000, 6)) / 50 + rng.normal(0, 5e-6, (2000, 6))).astype("f4")
     lines = subprocess.check_output([*host, "6"], input=scores.tobytes()).decode().splitlines()
     names = toy.spec.attributes
+    is_crop = rounded(scores).max(axis=1, keepdims=True) >= 0.7
+    assert (rule.decide(scores) & ~is_crop).any()
     assert lines == [
         "".join(f"{index}={names[index]}\t" for index in np.flatnonzero(row))
-        for row in rule.decide(scores)
+        for row in rule.decide(scores) & is_crop
     ]
     assert subprocess.run([*host, "5"], input=scores.tobytes()).returncode == 1
 

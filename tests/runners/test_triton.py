@@ -4,6 +4,7 @@ import runpy
 import onnx
 import pytest
 from google.protobuf import text_format
+from msgspec.structs import replace
 from support import dropnet
 
 from dropnet import DropnetError
@@ -23,6 +24,12 @@ def test_the_command_adds_to_a_repository_and_overwrites_nothing(toy, tmp_path):
     again = dropnet("triton", "-m", toy.path, "--out", repository)
     assert again.returncode == 2 and "not an empty folder" in again.stderr
     assert (repository / "toy/config.pbtxt").read_text() == "edited"
+
+
+def test_a_client_is_told_which_pictures_are_no_crops(toy, tmp_path):
+    model = ModelFolder("toy", toy.path, replace(toy.spec, crop_floor=0.25))
+    config = (write_triton_model(model, tmp_path / "repository", None) / "config.pbtxt").read_text()
+    assert 'key: "crop_floor" value { string_value: "0.25" }' in config
 
 
 def test_a_name_of_two_lines_is_refused(toy, tmp_path):

@@ -11,7 +11,6 @@ from dropnet.export.new_folder import write_new_folder
 from dropnet.model_folder import ModelFolder
 from dropnet.runners.tensorrt_engine import OUTPUT
 from dropnet.spec import document_bytes
-from dropnet.tagger import MIN_SIDE
 from dropnet.thresholds import SCORE_DECIMALS, DecisionRule
 
 _LABEL_BYTES = 127  # MAX_LABEL_SIZE of nvdsmeta.h, less the closing zero
@@ -29,8 +28,9 @@ process-mode=2
 gie-unique-id={unique_id}
 operate-on-gie-id=1
 operate-on-class-ids={class_id}
-input-object-min-width={min_side}
-input-object-min-height={min_side}
+# nvinfer takes no smaller ones.
+input-object-min-width=16
+input-object-min-height=16
 
 # RGB from 0 to 255, since the engine normalises. The box is stretched, bilinearly, on the GPU.
 infer-dims=3;{height};{width}
@@ -68,7 +68,6 @@ def write_deepstream_classifier(
         output=OUTPUT,
         unique_id=unique_id,
         class_id=class_id,
-        min_side=MIN_SIDE,
         height=model.spec.input_size.height,
         width=model.spec.input_size.width,
     )
@@ -76,7 +75,7 @@ def write_deepstream_classifier(
         "nvinfer.txt": config.encode(),
         "model.engine": engine.plan,
         "model.engine.json": document_bytes(engine.record),
-        "attributes.h": _attribute_table(rule).encode(),
+        "attributes.h": _attribute_table(rule, model.spec.crop_floor).encode(),
         "parser.cpp": (resources.files(__package__) / "deepstream_parser.cpp").read_bytes(),
         "Makefile": _MAKEFILE.encode(),
         "TERMS.txt": f"{model.spec.terms}\n".encode(),
@@ -84,7 +83,7 @@ def write_deepstream_classifier(
     write_new_folder(out, files)
 
 
-def _attribute_table(rule: DecisionRule) -> str:
+def _attribute_table(rule: DecisionRule, crop_floor: float) -> str:
     rows = (f"    {{{quoted(name)}, {value!r}}},\n" for name, value in rule.thresholds.items())
     groups = (f"    {{{', '.join(map(str, columns))}}},\n" for columns in rule.exclusive)
     return (
@@ -92,5 +91,7 @@ def _attribute_table(rule: DecisionRule) -> str:
         f"const Attribute kAttributes[] = {{\n{''.join(rows)}}};\n\n"
         "// Each of these yields at most one tag.\n"
         f"const std::vector<std::vector<unsigned>> kGroups = {{\n{''.join(groups)}}};\n\n"
+        "// A picture with every score below this is no crop, and gets no tags.\n"
+        f"const double kCropFloor = {crop_floor!r};\n\n"
         f"const double kScoreSteps = 1e{SCORE_DECIMALS};\n"
     )

@@ -1,5 +1,6 @@
 // Turns a dropnet model's scores into tags for nvinfer, by the rule of `dropnet tag`.
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <iterator>
@@ -30,6 +31,7 @@ extern "C" bool ParseDropnetTags(std::vector<NvDsInferLayerInfo> const &layers,
         return false;  // This is another model's engine.
     }
     const float *scores = static_cast<const float *>(layers[0].buffer);
+    if (rounded(*std::max_element(scores, scores + count)) < kCropFloor) return true;
 
     std::vector<bool> tagged(count);
     for (unsigned i = 0; i < count; ++i) tagged[i] = rounded(scores[i]) >= kAttributes[i].threshold;

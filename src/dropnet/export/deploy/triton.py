@@ -25,7 +25,8 @@ _RESIZE = (
 )
 _DECISION = (
     f"Round each score to {SCORE_DECIMALS} decimals. One that reaches its threshold is a tag. "
-    "Except under balanced, only the highest such score in each group is."
+    "Except under balanced, only the highest such score in each group is. "
+    "If every score is below crop_floor, the picture is no crop, and has no tags."
 )
 
 
@@ -54,6 +55,7 @@ def write_triton_model(model: ModelFolder, repository: Path, engine_path: Path |
         "attributes": spec.attributes,
         "groups": spec.groups,
         "thresholds": spec.thresholds,
+        "crop_floor": spec.crop_floor,
         "decision": _DECISION,
         "preprocessing": {
             "height": height,
