@@ -140,6 +140,20 @@ REFUSED = {
 }
 
 
+def test_a_file_name_is_read_as_clients_write_it(service):
+    names = {
+        "filename*=utf-8''%C3%A9%20a.jpg": "é a.jpg",
+        "FILENAME*=ISO-8859-1'fr'%E9.jpg": "é.jpg",
+        "filename=\"=?utf-8?B?w6kuanBn?=\"; filename*=utf-8''%C3%A9.jpg": "é.jpg",
+        'filename="é%20.jpg"': "é%20.jpg",
+        "filename=\"a; filename*=utf-8''b\"": "a; filename*=utf-8''b",
+        'filename=""': "images[5]",
+    }
+    parts = b"".join(PART.replace(b'filename="a"', written.encode()) for written in names)
+    records = service.predict(content=parts + b"--b--", headers=FORM).json()["results"]
+    assert [record["source"] for record in records] == list(names.values())
+
+
 @pytest.mark.parametrize("case", REFUSED)
 def test_a_bad_request_is_refused_with_its_cause(service, case):
     request, status, code = REFUSED[case]

@@ -1,7 +1,9 @@
 """The files of a multipart form. Starlette's reader would spool large ones to disk."""
 
 import logging
+import re
 from collections.abc import Callable
+from urllib.parse import unquote_to_bytes
 
 from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
@@ -25,7 +27,7 @@ class FormFiles:
         self._ended = False
         self._finished: list[tuple[str, bytes]] = []
         self._header_name, self._header_value = bytearray(), bytearray()
-        self._disposition: dict[bytes, bytes] = {}
+        self._disposition = b""
         self._pieces: list[bytes] = []
         self._parser: MultipartParser | None = None
 
@@ -63,28 +65,44 @@ class FormFiles:
     def _begin_part(self) -> None:
         self._begun += 1
         self._check_count(self._begun)
-        self._disposition = {}
+        self._disposition = b""
 
     def _end_header(self) -> None:
         if self._header_name.lower() == b"content-disposition":
-            self._disposition = parse_options_header(bytes(self._header_value))[1]
+            self._disposition = bytes(self._header_value)
         self._header_name.clear()
         self._header_value.clear()
 
     def _end_part(self) -> None:
-        if b"filename" not in self._disposition:
-            field = self._disposition.get(b"name", b"").decode(errors="replace")
+        name = _encoded_file_name(self._disposition) or _parameter(self._disposition, b"filename")
+        if name is None:
+            field = _parameter(self._disposition, b"name") or ""
             raise Refusal(
                 "invalid_body",
                 f"The form field {field!r} is not a file. Give each image a file name "
                 "(curl -F images=@a.jpg), and put options in the URL's query.",
             )
-        name = self._disposition[b"filename"].decode(errors="replace")
         self._finished.append((name, b"".join(self._pieces)))
         self._pieces = []
 
     def _end(self) -> None:
         self._ended = True
+
+
+def _parameter(header: bytes, key: bytes) -> str | None:
+    value = parse_options_header(header)[1].get(key)
+    return None if value is None else value.decode(errors="replace")
+
+
+def _encoded_file_name(header: bytes) -> str | None:
+    """RFC 8187's `filename*=utf-8''%C3%A9.jpg`, which .NET and older Python clients send."""
+    if b"*" not in header:
+        return None
+    renamed = re.sub(rb"(?i)filename\*", b"encoded", header)  # The parser drops keys with a star.
+    charset, _, rest = (_parameter(renamed, b"encoded") or "").partition("'")
+    _language, _, escaped = rest.partition("'")
+    encoding = "latin-1" if charset.lower() == "iso-8859-1" else "utf-8"
+    return unquote_to_bytes(escaped).decode(encoding, "replace") or None
 
 
 def _malformed(why: str) -> Refusal:
