@@ -5,22 +5,21 @@ import logging
 from dropnet.errors import DropnetError, unknown_name
 from dropnet.model_folder import ModelFolder
 from dropnet.runners.base import Runner
-from dropnet.runners.engine_cache import EngineCache, has_engines
+from dropnet.runners.engine_cache import PRECISIONS, EngineCache, has_engines
 from dropnet.runners.onnx_runtime import CpuRunner, CudaRunner, has_gpu_package
 from dropnet.runners.tensorrt_engine import TensorRtRunner
 
 __all__ = ["Runner", "open_runner", "set_up_back_ends"]
 
 DEVICES = ("auto", "cpu", "cuda", "tensorrt")
-PRECISIONS = ("auto", "fp32", "fp16", "int8")
 
 
 def open_runner(model: ModelFolder, device: str, precision: str) -> Runner:
     """A device or a precision that is named is the one that runs, or the call fails."""
     if device not in DEVICES:
         raise unknown_name("device", device, DEVICES)
-    if precision not in PRECISIONS:
-        raise unknown_name("precision", precision, PRECISIONS)
+    if precision not in ("auto", *PRECISIONS):
+        raise unknown_name("precision", precision, ("auto", *PRECISIONS))
     openers = {"auto": _best, "cpu": _cpu, "cuda": _cuda, "tensorrt": _tensorrt}
     return openers[device](model, precision)
 
@@ -30,7 +29,7 @@ def set_up_back_ends(model: ModelFolder) -> list[tuple[str, str]]:
     return [
         *(("cpu", precision) for precision in model.precisions),
         *([("cuda", "fp32")] if has_gpu_package() else []),
-        *(("tensorrt", precision) for precision in PRECISIONS[1:] if has_engines(model, precision)),
+        *(("tensorrt", precision) for precision in PRECISIONS if has_engines(model, precision)),
     ]
 
 
