@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BINDINGS := .venv-bindings
+UV ?= .venv-uv/bin/uv
 
-.PHONY: demo test lint gpu-check bindings-check
+.PHONY: demo test lint gpu-check bindings-check install-check
 
 demo: $(VENV)/.has-core
 	$(BIN)/dropnet tag examples/people -m pedestrian
@@ -40,6 +41,16 @@ $(BINDINGS)/.complete: Makefile | $(VENV)/.has-dev
 	$(FETCH) $(BINDINGS)/cuda-12 'cuda-bindings==12.*'
 	$(FETCH) $(BINDINGS)/triton tritonclient
 	@touch $@
+
+# Installs the core and each extra as a user would. It needs the package index and both Pythons.
+OLDEST_PYTHON ?= python3.10
+NEWEST_PYTHON ?= python3.14
+install-check: $(VENV)/.has-dev | $(UV)
+	UV="$(abspath $(UV))" OLDEST_PYTHON="$(OLDEST_PYTHON)" NEWEST_PYTHON="$(NEWEST_PYTHON)" \
+	$(BIN)/python -m pytest -v tests/install/check.py
+
+.venv-uv/bin/uv: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --target .venv-uv 'uv>=0.14'
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
