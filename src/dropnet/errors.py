@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class DropnetError(Exception):
@@ -22,6 +23,12 @@ class ImageError(DropnetError):
 
     def __str__(self) -> str:
         return self.message
+
+
+def being_written(output: Path) -> DropnetError:
+    return DropnetError(
+        f"Another dropnet process is writing {output}. Wait for it, or choose another output."
+    )
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> DropnetError:

@@ -1,5 +1,6 @@
 """Writing files so that a kill or a full disk leaves the old one whole."""
 
+import errno
 import hashlib
 import os
 from collections.abc import Iterator
@@ -7,9 +8,21 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from dropnet.errors import DropnetError
+from dropnet.errors import being_written
 
 PARTIAL_SUFFIX = ".dropnet-partial"
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@contextmanager
+def writing(target: Path | str) -> Iterator[None]:
+    """Adds the name to the error of a full disk, which an open file raises without one."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in NO_ROOM and not error.filename:
+            error.filename = os.fspath(target)
+        raise
 
 
 @contextmanager
@@ -17,7 +30,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Yields a file that replaces `path` once the block has ended without an error."""
     partial = path.with_name(path.name + PARTIAL_SUFFIX)
     try:
-        with partial.open("w+b") as file:
+        with writing(path), partial.open("w+b") as file:
             yield file
             flush_to_disk(file)
         partial.replace(path)
@@ -35,6 +48,11 @@ def flush_to_disk(file: BinaryIO) -> None:
     os.fsync(file.fileno())
 
 
+def unfinished_mark(result_file: Path) -> Path:
+    """The empty file that lies beside a result file from the start of its job to the end."""
+    return Path(f"{result_file.resolve()}.dropnet-unfinished")
+
+
 @contextmanager
 def exclusive(lock: Path, guarded: Path) -> Iterator[None]:
     """Keeps a second process from writing `guarded`. A killed process leaves no lock behind."""
@@ -43,7 +61,7 @@ def exclusive(lock: Path, guarded: Path) -> Iterator[None]:
     try:
         held = filelock.FileLock(lock, timeout=0).acquire()
     except filelock.Timeout as error:
-        raise DropnetError(f"Another dropnet process is writing {guarded}.") from error
+        raise being_written(guarded) from error
     with held:
         yield
 

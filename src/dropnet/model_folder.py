@@ -28,12 +28,20 @@ class ModelFolder:
                 f"{path} is a run folder. Make a model of it: dropnet export {path} --out MODEL_DIR"
             )
         if not (path / SPEC_FILE).is_file():
+            if any(path.glob("model*.onnx")):
+                raise _missing(path / SPEC_FILE)
             raise DropnetError(
                 f"There is no model {os.fspath(model)!r}. Give a folder that holds {SPEC_FILE}, "
                 f"or a shipped model: {', '.join(shipped)}."
             )
         spec = read_document(path / SPEC_FILE, ModelSpec, FORMAT_VERSION)
-        return cls(path.resolve().name, path, spec)
+        folder = cls(path.resolve().name, path, spec)
+        if "fp32" not in folder.precisions:
+            raise DropnetError(
+                f"{path / SPEC_FILE} is damaged: it does not say that the fp32 file passed "
+                "parity. Restore it from a copy."
+            )
+        return folder
 
     @property
     def precisions(self) -> list[str]:
@@ -51,7 +59,7 @@ class ModelFolder:
         file = next(file for name, file in self.spec.files.items() if name == precision)
         path = self.path / file.name
         if not path.is_file():
-            raise DropnetError(f"{path} is missing. Copy the whole model folder again.")
+            raise _missing(path)
         content = path.read_bytes()
         if sha256(content) != file.sha256:
             raise DropnetError(
@@ -59,3 +67,7 @@ class ModelFolder:
                 "Copy or export the model again."
             )
         return content
+
+
+def _missing(file: Path) -> DropnetError:
+    return DropnetError(f"{file} is missing. Copy the whole model folder again.")

@@ -3,10 +3,13 @@
 import atexit
 import gc
 import importlib
+import io
 import os
 import sys
 import warnings
-from typing import Annotated
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -25,6 +28,7 @@ from dropnet.cli.serve import serve
 from dropnet.cli.tag import tag
 from dropnet.cli.train import train
 from dropnet.errors import CheckFailed, DropnetError
+from dropnet.files import NO_ROOM, PARTIAL_SUFFIX
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(tag)
@@ -68,17 +72,38 @@ def _start_tagging_quickly() -> None:
 
 
 def main() -> None:
-    """Exits with 0 if all is done, 1 if an input or a check failed, 2 if it could not start."""
+    """Exits with 0 if all is done, 1 if an input or a check failed, 2 if it cannot go on."""
     # What matters about a damaged or huge image is in its error record.
     warnings.filterwarnings("ignore", module=r"PIL\.")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name may not fit its encoding.
     if sys.argv[1:2] == ["tag"]:
         _start_tagging_quickly()
     try:
         app(prog_name="dropnet")
     except DropnetError as error:
-        log(f"Error: {error}")
-        sys.exit(1 if isinstance(error, CheckFailed) else 2)
+        _stop(str(error), 1 if isinstance(error, CheckFailed) else 2)
     except OSError as error:
-        where = f"{os.fsdecode(error.filename)}: " if error.filename else ""
-        log(f"Error: {where}{error.strerror or error}")
-        sys.exit(2)
+        _stop(_explained(error), 2)
+
+
+def _explained(error: OSError) -> str:
+    cause, disks = error.strerror or str(error), "for the output and in the temporary folder"
+    if error.filename:
+        path = Path(os.fsdecode(error.filename).replace(PARTIAL_SUFFIX, ""))
+        cause, disks = f"{path}: {cause}", "on its disk"
+    advice = f". Make room {disks}, and repeat the command." if error.errno in NO_ROOM else ""
+    return cause + advice
+
+
+def _stop(message: str, status: int) -> NoReturn:
+    """Keeps its status also if the log or the results go to a full disk."""
+    with suppress(OSError):
+        log(f"Error: {message}")
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            with suppress(OSError):
+                stream.close()  # Python would try again as it exits, and change the status.
+    sys.exit(status)

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from dropnet.cli.console import console, log, table
-from dropnet.cli.options import AsJson, Model
+from dropnet.cli.console import console, log, print_json, table
+from dropnet.cli.options import AsJson, Model, Threads
 from dropnet.errors import DropnetError
 
 if TYPE_CHECKING:
@@ -20,13 +20,11 @@ def bench(
         list[Path] | None, Argument(help="Crops like yours, or folders. Default: the examples.")
     ] = None,
     model: Model = "pedestrian",
-    threads: Annotated[int | None, Option(help="Default: one for each core, up to 8.")] = None,
+    threads: Threads = None,
     seconds: Annotated[float, Option(help="How long each figure is measured.")] = 1,
     as_json: AsJson = False,
 ) -> None:
     """Measure each back end and precision on this machine, and where the time goes."""
-    import msgspec
-
     from dropnet.runners import set_up_back_ends
     from dropnet.tagger import Tagger
     from dropnet.timing import Bench
@@ -46,7 +44,7 @@ def bench(
     stages = Bench(usual, sample, seconds).stages()
     if as_json:
         auto = {"device": usual.device, "precision": usual.precision, "microseconds": stages}
-        print(msgspec.json.encode({"back_ends": speeds, "auto": auto}).decode())
+        print_json({"back_ends": speeds, "auto": auto})
     else:
         _print_tables(usual, speeds, stages)
     if len(speeds) < len(back_ends):

@@ -5,6 +5,7 @@ from typer import Exit, Option
 
 from dropnet.cli.console import console, log, printable, progress_bar, table
 from dropnet.cli.options import Model
+from dropnet.cli.whole_model import whole_model
 from dropnet.extras import needs_extra
 
 if TYPE_CHECKING:
@@ -41,9 +42,8 @@ def calibrate(
     with needs_extra("calibrate"):
         from dropnet.export.recalibration.job import calibrate_model
     from dropnet.export.recalibration.targets import parse_targets
-    from dropnet.model_folder import ModelFolder
 
-    folder = ModelFolder.open(model)
+    folder = whole_model(model)
     targets = parse_targets(precision_target or (), recall_target or (), folder.spec.attributes)
     with progress_bar() as progress:
         outcome = calibrate_model(folder, data, targets, out, progress, log)

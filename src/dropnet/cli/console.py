@@ -1,7 +1,10 @@
 """What the commands show. Results go to standard output, and all else to standard error."""
 
 import sys
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
+
+from dropnet.files import writing
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -16,6 +19,19 @@ def printable(text: str) -> str:
 
 def log(message: str) -> None:
     print(printable(message), file=sys.stderr)
+
+
+def print_bytes(pieces: Iterable[bytes]) -> None:
+    with writing("Standard output"):
+        sys.stdout.buffer.writelines(pieces)
+        sys.stdout.flush()
+
+
+def print_json(document: object) -> None:
+    """In UTF-8, whatever the locale's encoding is."""
+    import msgspec
+
+    print_bytes([msgspec.json.encode(document), b"\n"])
 
 
 def console(*, stderr: bool = False) -> "Console":

@@ -5,6 +5,7 @@ from typer import Option
 
 from dropnet.cli.console import log
 from dropnet.cli.options import Model, Overrides, ThresholdSet
+from dropnet.cli.whole_model import whole_model
 
 
 def triton(
@@ -16,9 +17,8 @@ def triton(
 ) -> None:
     """Write a model for NVIDIA's Triton Inference Server."""
     from dropnet.export.deploy.triton import write_triton_model
-    from dropnet.model_folder import ModelFolder
 
-    log(f"Wrote {write_triton_model(ModelFolder.open(model), out, engine)}.")
+    log(f"Wrote {write_triton_model(whole_model(model), out, engine)}.")
     log(f"Next: tritonserver --model-repository {out.resolve()}")
 
 
@@ -33,10 +33,9 @@ def deepstream(
 ) -> None:
     """Write a secondary classifier for NVIDIA's DeepStream."""
     from dropnet.export.deploy.deepstream import write_deepstream_classifier
-    from dropnet.model_folder import ModelFolder
     from dropnet.thresholds import DecisionRule, parse_overrides
 
-    folder = ModelFolder.open(model)
+    folder = whole_model(model)
     rule = DecisionRule.choose(folder.spec, thresholds, parse_overrides(threshold or ()))
     write_deepstream_classifier(folder, out, engine, rule, class_id=class_id, unique_id=unique_id)
     log(f"Next: make -C {out}, and give nvinfer the config {out / 'nvinfer.txt'}")

@@ -5,6 +5,7 @@ from typer import Option
 
 from dropnet.cli.console import log
 from dropnet.cli.options import Model
+from dropnet.cli.whole_model import whole_model
 from dropnet.errors import DropnetError
 from dropnet.extras import needs_extra
 
@@ -30,12 +31,11 @@ def engine(
     """Build a TensorRT engine, and check it on this GPU."""
     if verify and (target or out or precision != "auto"):
         raise DropnetError("--verify builds nothing, so leave out --target, --out and --precision.")
-    from dropnet.model_folder import ModelFolder
     from dropnet.runners.tensorrt_library import tensorrt_extra
 
     with needs_extra("tensorrt-rtx" if target else tensorrt_extra()):
         from dropnet.export.engine.job import EngineJob
-    job = EngineJob(ModelFolder.open(model), crops or (), log)
+    job = EngineJob(whole_model(model), crops or (), log)
     if target is not None:
         job.build_for(target, precision, out)
         log(f"It is unverified. On that GPU, run: dropnet engine -m {model} --verify FILE")

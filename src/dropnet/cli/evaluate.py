@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
-from dropnet.cli.console import console, log, printable, progress_bar, table
+from dropnet.cli.console import console, log, print_json, printable, progress_bar, table
 from dropnet.cli.options import AsJson, Device, Model, Precision
 from dropnet.errors import DropnetError, unknown_name
 
@@ -31,8 +31,6 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Measure a model on labelled crops, under every threshold set."""
-    import msgspec
-
     from dropnet import evaluation
     from dropnet.tagger import Tagger
     from dropnet.thresholds import rules_by_set
@@ -64,7 +62,7 @@ def evaluate(
         scored = evaluation.score_labelled(tagger, crops.paths, labels, show)
     figures = scored.figures(rules_by_set(tagger.model.spec, tagger.model.spec.thresholds), only)
     if as_json:
-        print(msgspec.json.encode(figures).decode())
+        print_json(figures)
     else:
         _print_tables(figures)
     if failed := len(crops) - len(scored) + sum(len(each.missing) for each in sets):

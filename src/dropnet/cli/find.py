@@ -2,13 +2,14 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from tempfile import TemporaryFile
+from tempfile import TemporaryFile, gettempdir
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from dropnet.cli.console import console, log, printable, progress_bar, table
+from dropnet.cli.console import console, log, print_bytes, printable, progress_bar, table
 from dropnet.errors import DropnetError
+from dropnet.files import unfinished_mark, writing
 
 if TYPE_CHECKING:
     from dropnet.arrays import Indices
@@ -62,6 +63,8 @@ def find(
 
         check_replaceable(output)
     query = query_of(attributes or (), without or ())
+    if unfinished_mark(results).exists():
+        log(f"{results} is not finished. Wait for dropnet tag, or repeat its command.")
     blocks = read_blocks(results, list(query))
 
     def start_of(sources: Iterable[str]) -> str:
@@ -112,27 +115,29 @@ def _print_paths(paths: list[str], end: str) -> None:
         raise DropnetError(f"A pipe would take {split!r} for two paths. Add --null or --json.")
     if missing := first_missing(paths):
         log(f"Some files are not there, such as {missing}. {ADVICE}")
-    sys.stdout.buffer.writelines(os.fsencode(path + end) for path in paths)
-    sys.stdout.flush()
+    print_bytes(os.fsencode(path + end) for path in paths)
 
 
 def _print_records(blocks: "Iterable[Block]", query: "Query", limit: int | None) -> None:
     from dropnet.results import json_lines
     from dropnet.search.ranking import rank
 
-    with TemporaryFile() as waiting:  # A million records would fill the memory.
+    # A million records would fill the memory.
+    with writing(gettempdir()), TemporaryFile() as waiting:
 
         def put_aside(block: "Block", rows: "Indices") -> Iterator[int]:
             for result in block.records(rows):
                 yield waiting.tell()
                 waiting.write(json_lines([result]))
 
-        found = rank(blocks, query, put_aside, limit)
-        _log_summary(found, query)
-        for offset in found.best:
+        def line_at(offset: int) -> bytes:
             waiting.seek(offset)
-            sys.stdout.buffer.write(waiting.readline())
-    sys.stdout.flush()
+            return waiting.readline()
+
+        found = rank(blocks, query, put_aside, limit)
+        waiting.flush()
+        _log_summary(found, query)
+        print_bytes(map(line_at, found.best))
 
 
 def _print_table(found: "Ranking[Result]", folder: str) -> None:

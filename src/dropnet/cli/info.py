@@ -2,8 +2,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from dropnet.cli.console import console, printable, table
+from dropnet.cli.console import console, print_json, printable, table
 from dropnet.cli.options import AsJson
+from dropnet.cli.whole_model import whole_model
 
 
 def info(
@@ -14,20 +15,15 @@ def info(
     as_json: AsJson = False,
 ) -> None:
     """Show a model's attributes, thresholds, marks, files and terms."""
-    import msgspec
-
-    from dropnet.model_folder import ModelFolder
     from dropnet.shipped_files import shipped_models
     from dropnet.spec import MARK_MEANINGS, THRESHOLD_SETS
     from dropnet.subjects import subject_of
 
     for name in [*(models or ()), *(model or ())] or shipped_models():
-        folder = ModelFolder.open(name)
+        folder = whole_model(name)
         spec = folder.spec
-        for precision in folder.precisions:
-            folder.graph(precision)  # Raises if the file is damaged.
         if as_json:
-            print(msgspec.json.encode(spec).decode())
+            print_json(spec)
             continue
         shown, trained = console(), spec.provenance
         lines = [

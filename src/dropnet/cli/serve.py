@@ -1,9 +1,12 @@
 import os
+from tempfile import TemporaryDirectory
 from typing import Annotated
 
 from typer import Option
 
 from dropnet.cli.console import log
+from dropnet.cli.options import Threads
+from dropnet.errors import DropnetError
 from dropnet.extras import needs_extra
 
 
@@ -22,9 +25,7 @@ def serve(
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 3000,
     device: Annotated[str | None, Option(help="auto (the default), cpu, cuda or tensorrt.")] = None,
     precision: Annotated[str | None, Option(help="auto (the default), fp32, fp16 or int8.")] = None,
-    threads: Annotated[
-        int | None, Option(min=1, help="Default: one for each core, up to 8.")
-    ] = None,
+    threads: Threads = None,
     no_api_key: Annotated[
         bool, Option("--no-api-key", help="Answer anyone who can reach the address.")
     ] = False,
@@ -42,4 +43,16 @@ def serve(
         threads=threads,
         no_api_key=no_api_key or None,
     )
+    _check_temporary_folder()
     run_server(settings, host, port, log)
+
+
+def _check_temporary_folder() -> None:
+    """BentoML makes one only after the port is open, and fails with a traceback."""
+    try:
+        TemporaryDirectory().cleanup()
+    except OSError as error:
+        raise DropnetError(
+            f"The service needs a temporary folder to start: {error.strerror}. Make room there "
+            "or set TMPDIR, and repeat the command."
+        ) from error

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from dropnet.cli import scene_options
-from dropnet.cli.console import console, log, printable, progress_bar, table
-from dropnet.cli.options import Device, Model, Overrides, Precision, ThresholdSet
+from dropnet.cli.console import console, log, print_bytes, printable, progress_bar, table
+from dropnet.cli.options import Device, Model, Overrides, Precision, Threads, ThresholdSet
 from dropnet.errors import DropnetError
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def tag(
     threshold: Overrides = None,
     device: Device = "auto",
     precision: Precision = "auto",
-    threads: Annotated[int | None, Option(help="Default: one for each core, up to 8.")] = None,
+    threads: Threads = None,
     restart: Annotated[
         bool, Option("--restart", help="Replace the results that dropnet wrote to the output.")
     ] = False,
@@ -156,8 +156,7 @@ def _to_stdout(job: "Job") -> "Tally":
     rows = files = failed = 0
     for chunk in chunks(job.portions(job.files)):
         if not sys.stdout.isatty():
-            sys.stdout.buffer.write(json_lines(chunk.results))
-            sys.stdout.flush()
+            print_bytes([json_lines(chunk.results)])
         elif chunk.results:
             _print_table(chunk.results, with_header=rows == 0)
         rows += len(chunk.results)

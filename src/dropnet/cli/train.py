@@ -4,6 +4,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from dropnet.cli.console import log, progress_bar
+from dropnet.cli.whole_model import whole_model
 from dropnet.extras import needs_extra
 
 
@@ -39,6 +40,9 @@ def train(
     from dropnet.train.unlabelled import Unlabelled
 
     chosen = read_recipe(recipe, epochs=epochs, loss=loss, backbone=backbone, start_from=start_from)
+    for learner in (chosen, chosen.teacher):
+        if learner and learner.start_from:
+            whole_model(learner.start_from)  # Now, and not after a teacher's hours.
     with needs_extra("train"):
         from dropnet.train import job
         from dropnet.train.processes import joined_team, keep_freed_memory

@@ -7,13 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from dropnet.errors import DropnetError, ImageError
-from dropnet.files import path_text
+from dropnet.files import path_text, unfinished_mark
 from dropnet.images import decode, is_video
 from dropnet.outputs.ledger import Ledger, ledger_path, open_ledger
 from dropnet.outputs.result_file import ResultFile, read_checksum
+from dropnet.outputs.same_job import check_same_job
 from dropnet.outputs.text import CsvFile, JsonLinesFile
 
 __all__ = ["ResultFile", "open_result_file"]
+
+_RESTART = "add --restart to replace its results"
 
 
 @contextmanager
@@ -43,11 +46,13 @@ def open_result_file(
             ledger.start(settings)
             ledger.add(file.header())
         else:
-            _check_same_job(path, ledger, settings)
+            check_same_job(str(path), ledger.settings or {}, settings, _RESTART)
             _remove_outdated_rows(file)
+        unfinished_mark(path).touch()  # Whole rows alone would not show that some are missing.
         file.flush()
         yield file
         file.finish()
+        unfinished_mark(path).unlink(missing_ok=True)
 
 
 def _format_of(path: Path) -> type[ResultFile]:
@@ -68,17 +73,6 @@ def _not_ours(path: Path) -> DropnetError:
         f"{path} exists, and {ledger_path(path).name} does not show that dropnet left it so. "
         "Move it away, or choose another output."
     )
-
-
-def _check_same_job(path: Path, ledger: Ledger, settings: dict[str, Any]) -> None:
-    advice = "Choose another output, or add --restart to replace its results."
-    earlier = ledger.settings or {}
-    if differing := [
-        name for name in earlier | settings if earlier.get(name) != settings.get(name)
-    ]:
-        raise DropnetError(
-            f"{path} is from a job that differs in: {', '.join(differing)}. {advice}"
-        )
 
 
 def _remove_outdated_rows(file: ResultFile) -> None:

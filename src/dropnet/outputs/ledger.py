@@ -14,7 +14,7 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dropnet.errors import DropnetError
+from dropnet.errors import DropnetError, being_written
 
 FORMAT_VERSION = 1
 SUFFIX = ".progress"
@@ -159,10 +159,18 @@ def open_ledger(result_file: Path) -> Iterator[Ledger]:
         database.execute("PRAGMA secure_delete = OFF")  # Some builds overwrite each deleted chunk.
         _prepare(database, path)
         yield Ledger(database)
-    except sqlite3.DatabaseError as error:
+    except sqlite3.OperationalError as error:
         if "locked" in str(error):
-            raise DropnetError(f"Another dropnet process is writing {result_file}.") from error
-        raise DropnetError(f"{path}: {error}.") from error
+            raise being_written(result_file) from error
+        raise DropnetError(
+            f"{path}: {error}. Make room on its disk, check that you may write there, and repeat "
+            "the command."
+        ) from error
+    except sqlite3.DatabaseError as error:
+        raise DropnetError(
+            f"{path} is damaged: {error}. Move it and {result_file.name} away, or choose another "
+            "output."
+        ) from error
     finally:
         if database:
             database.close()

@@ -16,6 +16,7 @@ import msgspec
 from msgspec import Struct
 
 from dropnet.errors import DropnetError
+from dropnet.outputs.same_job import check_same_job
 from dropnet.stores import Store
 from dropnet.stores.local import WORK_FOLDER
 
@@ -63,13 +64,7 @@ class ParquetFolder:
         """Gives the plan of an earlier run with equal settings, if that got so far."""
         self.store.create(_SETTINGS, msgspec.json.encode(settings))
         first = self._read(_SETTINGS, dict[str, Any]) or {}
-        if differing := [
-            name for name in first | settings if first.get(name) != settings.get(name)
-        ]:
-            raise DropnetError(
-                f"{self.store} is from a job that differs in: {', '.join(differing)}. "
-                "Choose another output, or delete it."
-            )
+        check_same_job(str(self.store), first, settings, "delete it")
         self.store.write(_UNFINISHED, _UNFINISHED_TEXT)
         return self._read(_PLAN, Plan)
 

@@ -9,7 +9,7 @@ from itertools import islice, tee
 from msgspec.structs import astuple
 
 from dropnet.errors import DropnetError
-from dropnet.files import flush_to_disk
+from dropnet.files import flush_to_disk, writing
 from dropnet.outputs.result_file import ResultFile, extended, read_checksum
 from dropnet.results import Result
 
@@ -39,8 +39,11 @@ class JsonLinesFile(ResultFile):
         checksum = self.ledger.written
         length = self.path.stat().st_size if self.path.exists() else 0
         if not 0 <= length - checksum.length <= sum(map(len, self.ledger.pending())):
-            raise DropnetError(f"{self.path} was moved or changed while dropnet was writing it.")
-        with self.path.open("ab") as file:
+            raise DropnetError(
+                f"{self.path} was moved or changed while dropnet was writing it. Put it back as it "
+                "was, and repeat the command."
+            )
+        with writing(self.path), self.path.open("ab") as file:
             for chunk in self.ledger.pending():
                 file.write(chunk[max(length - checksum.length, 0) :])
                 checksum = extended(checksum, chunk)
@@ -82,7 +85,7 @@ class CsvFile(JsonLinesFile):
             *(result.scores.values() if result.scores else blank),
             result.withheld.code if result.withheld else "",
             result.error.code if result.error else "",
-            reason.message if reason else "",
+            _as_text(reason.message) if reason else "",
             *(_place(result) if self.has_boxes else ()),
         ]
 

@@ -1,0 +1,16 @@
+"""Opens a model for the commands that vouch for it, or make something of it."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from dropnet.model_folder import ModelFolder
+
+
+def whole_model(model: str) -> "ModelFolder":
+    """Every file has its hash, and the graph fits the spec."""
+    from dropnet.tagger import Tagger
+
+    folder = Tagger(model, device="cpu", precision="fp32").model
+    for precision in folder.precisions:
+        folder.graph(precision)
+    return folder
