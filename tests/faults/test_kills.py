@@ -92,6 +92,9 @@ def test_killed_training_never_passes_for_whole_and_ends_the_same(monkeypatch):
             whole[record],
             whole[weights],
         ]
+    go_back_to(moments[len(unfinished)], rng)
+    dropnet(train)
+    assert files_in(OUT) == whole
 
 
 @pytest.mark.parametrize("folder_exists", [False, True])

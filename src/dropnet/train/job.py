@@ -71,6 +71,8 @@ def train(
             if run.outcome:
                 if run != earlier:
                     run_folder.write_run(folder, run)
+                cache.remove_cache(folder)  # A kill may have come just before these.
+                checkpoint.unlink(missing_ok=True)
                 progress.console.print(f"{folder} is already trained.")
                 team.wait_for_all()
                 return run
