@@ -63,6 +63,7 @@ def toy(tmp_path):
             for index, name in enumerate(THRESHOLD_SETS)
         },
         crop_floor=0,
+        marks={},
         files={"fp32": ModelFile("model.onnx", sha256(graph))},
         parity={"fp32": shipped.parity["fp32"]},
         activation_ranges={"relu0": (0, 1.5), "relu1": (0, 1.5)},
