@@ -109,6 +109,39 @@ def test_a_jpeg_that_was_filled_up_with_zeros_is_an_error(path):
     assert distance(decode(file + bytes(99)), decode(file)) == 0
 
 
+@pytest.mark.parametrize("share", [0.3, 0.6, 0.9])
+@pytest.mark.parametrize(
+    ("mode", "options"),
+    [
+        ("RGB", {}),
+        ("L", {}),
+        ("CMYK", {}),
+        ("RGB", {"progressive": True}),
+        ("RGB", {"restart_marker_rows": 1}),
+        ("RGB", {"exif": Image.Exif().tobytes()}),
+    ],
+)
+def test_a_cut_off_jpeg_that_was_given_an_end_is_an_error(mode, options, share):
+    file = encoded(Image.fromarray(CLEAN).convert(mode), "JPEG", **options)
+    assert error_code(file[: int(share * len(file))] + b"\xff\xd9") == "unreadable_image"
+
+
+@pytest.mark.parametrize("end", [b"\xff\xd9", bytes(500_000)], ids=["marker", "zeros"])
+@pytest.mark.parametrize("kind", ["JPEG", "MPO"])
+def test_a_cut_off_photo_is_an_error_also_at_a_reduced_size(kind, end):
+    photo = Image.fromarray(CLEAN).resize((600, 1100))
+    second = {"save_all": True, "append_images": [photo.resize((8, 8))]} if kind == "MPO" else {}
+    file = encoded(photo, kind, **second)
+    assert load_crop(file, InputSize(32, 16)).shape == (32, 16, 3)
+    with pytest.raises(ImageError, match="cut off"):
+        load_crop(file[: len(file) // 2] + end, InputSize(32, 16))
+
+
+def test_a_whole_jpeg_may_end_in_grey():
+    padded = np.pad(CLEAN, ((0, 64), (0, 0), (0, 0)), constant_values=128)
+    assert distance(decode(encoded(padded, "JPEG", exif=Image.Exif().tobytes())), padded) < 3
+
+
 @pytest.mark.parametrize("mode", ["I", "F"])
 def test_32_bits_of_unknown_range_are_an_error(mode):
     assert error_code(Image.fromarray(CLEAN).convert(mode)) == "unreadable_image"

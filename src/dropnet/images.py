@@ -49,6 +49,8 @@ _SMALL_BYTES = 2**18
 _SMALL_PIXELS = 2**19
 _METADATA = re.compile(b"\xff[\xe1\xe2]")  # A JPEG's EXIF, XMP and colour profile start so.
 _READ_BYTES = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+_CUT_SHORT = re.compile("premature end|instead of RST", re.IGNORECASE)  # libjpeg's warnings
+_BAND_PIXELS = 2**20
 _SPARE_DETAIL = 4  # A JPEG that is decoded at a reduced size keeps this many times each side.
 
 pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
@@ -88,10 +90,13 @@ def decode(image: ImageInput, *, bgr: bool = False, for_size: InputSize | None =
         if isinstance(content, bytes) and (pixels := _plain_jpeg(content)) is not None:
             return pixels
         with _open_stream(content) as stream, Image.open(stream, formats=_FORMATS) as opened:
-            if opened.format == "JPEG":
+            _check_size(*opened.size)
+            if opened.format in ("JPEG", "MPO"):
                 _check_jpeg_end(stream)
-            if for_size and opened.format in ("JPEG", "MPO"):
-                _reduce(opened, for_size)
+                full_size = opened.size
+                if for_size:
+                    _reduce(opened, for_size)
+                _check_jpeg_scans(opened, stream, reduced=opened.size != full_size)
             return _as_shown(opened)
     except Exception:
         with _as_image_errors():  # Entered only now, since it would slow every crop.
@@ -145,7 +150,6 @@ def _plain_jpeg(content: bytes) -> Pixels | None:
 
 def _reduce(jpeg: Image.Image, size: InputSize) -> None:
     """Has the decoder skip detail that the resize would average away."""
-    _check_size(*jpeg.size)
     if jpeg.width * jpeg.height > _SMALL_PIXELS:
         width, height = _SPARE_DETAIL * size.width, _SPARE_DETAIL * size.height
         lies_on_its_side = _orientation(jpeg) in (5, 6, 7, 8)
@@ -173,6 +177,23 @@ def _check_jpeg_end(stream: BinaryIO) -> None:
     stream.seek(scan)
     if ends_in_zeros and b"\xff\xd9" not in stream.read():
         raise ImageError("unreadable_image", "The file is cut off, and filled up with zeros.")
+
+
+def _check_jpeg_scans(jpeg: Image.Image, stream: BinaryIO, *, reduced: bool) -> None:
+    """Pillow is silent about a file that was cut off and then given an end marker.
+
+    What is missing comes out mid-grey, or blurred if the file is progressive. Only such a file
+    is decoded again, by a decoder that tells. One that is reduced will lose that detail anyway.
+    """
+    corner = np.asarray(jpeg.getpixel((jpeg.width - 1, jpeg.height - 1)))
+    if (abs(corner - 128) <= 1).all() or (jpeg.info.get("progressive") and not reduced):
+        stream.seek(0)
+        try:
+            simplejpeg.decode_jpeg(stream.read(), "GRAY", min_height=1, min_width=1)
+        except ValueError as flaw:
+            if _CUT_SHORT.search(str(flaw)):
+                message = "The file is cut off: a part of the picture is missing."
+                raise ImageError("unreadable_image", message) from flaw
 
 
 def _check_size(width: int, height: int) -> None:
@@ -207,12 +228,24 @@ def _as_image_errors() -> Iterator[None]:
 def _as_shown(image: Image.Image) -> Pixels:
     _check_size(*image.size)
     image.load()  # The TIFF reader turns the image as it loads, and then removes the tag.
-    turn = _TURN_UPRIGHT.get(_orientation(image))
-    profile = image.info.get("icc_profile")
-    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    elif image.mode in ("I", "F"):
+    if image.mode == "F" or (image.mode == "I" and image.format != "PPM"):
         raise ImageError("unreadable_image", "It has 32 bits a pixel. Save it with 8 or 16.")
+    if (turn := _TURN_UPRIGHT.get(_orientation(image))) is not None:
+        image = image.transpose(turn)
+    width, height = image.size
+    rows = max(_BAND_PIXELS // width, 1)
+    if rows >= height:
+        return _in_srgb(image)
+    pixels = np.empty((height, width, 3), np.uint8)
+    for top in range(0, height, rows):  # In bands, since each step of the conversion copies.
+        pixels[top : top + rows] = _in_srgb(image.crop((0, top, width, min(top + rows, height))))
+    return pixels
+
+
+def _in_srgb(image: Image.Image) -> Pixels:
+    profile = image.info.get("icc_profile")
+    if image.mode.startswith("I"):
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
@@ -222,7 +255,7 @@ def _as_shown(image: Image.Image) -> Pixels:
         image = to_srgb.apply(image)
     if image.mode != "RGB":
         image = image.convert("RGB")
-    return np.asarray(image if turn is None else image.transpose(turn))
+    return np.asarray(image)
 
 
 @lru_cache(maxsize=4)
