@@ -43,7 +43,7 @@ class _Document(Struct):
 def read(path: Path) -> BoxList:
     try:
         document = msgspec.json.decode(read_text(path), type=_Document, strict=False)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, RecursionError) as error:
         raise DropnetError(f"{path}: {error}. {_FORM}") from error
     images: dict[str, _Image] = {}
     for image in document.images:

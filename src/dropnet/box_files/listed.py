@@ -46,9 +46,10 @@ def checked(x1: float, y1: float, x2: float, y2: float) -> tuple[float, float, f
     return x1, y1, x2, y2
 
 
-def number(cell: str) -> float:
+def number(cell: str, *, decimal_comma: bool = False) -> float:
+    text = cell.replace(",", ".") if decimal_comma else cell
     try:
-        return float(cell.replace("\N{MINUS SIGN}", "-"))
+        return float(text.replace("\N{MINUS SIGN}", "-"))
     except ValueError:
         raise ValueError(f"{cell!r} is not a number like 12 or 12.5") from None
 
@@ -61,7 +62,8 @@ def whole_number(cell: str) -> int:
 
 def read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        with path.open(encoding="utf-8-sig") as lines:
+            return "".join(lines)  # By lines, so that a video given by mistake fails at once.
     except UnicodeDecodeError as error:
         raise DropnetError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
 
@@ -76,5 +78,5 @@ def read_names(path: Path, first: int) -> dict[str, str]:
 def reading(path: Path, place: str, form: str) -> Iterator[None]:
     try:
         yield
-    except ValueError as error:
+    except (ValueError, OverflowError) as error:
         raise DropnetError(f"{path}, {place}: {error}. {form}") from error

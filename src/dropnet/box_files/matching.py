@@ -85,6 +85,8 @@ def _by_name(
     folders = list(dict.fromkeys([home, Path(), *filter(Path.is_dir, given)]))
 
     def find(name: str) -> list[str]:
+        if "\0" in name:  # No path holds one, and the system refuses to look.
+            return []
         paths = (str(folder / name.replace("\\", "/")) for folder in folders)
         exact = [image for path in paths for image in whole.get(real(path), [])]
         return list(dict.fromkeys(exact)) or ends.get(_parts(name), [])
