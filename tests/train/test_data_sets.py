@@ -84,6 +84,11 @@ KAGGLE = "image_id,Wearing_Hat,Male\n1.jpg,1,-1\n2.jpg,-1,1\n3.jpg,1,1\n4.jpg,-1
         ("list_attr_celeba.txt", "4\r\n" + CELEBA, "img_align_celeba"),
         ("list_attr_celeba.txt", CELEBA, "Img/img_align_celeba"),
         ("list_attr_celeba.csv", KAGGLE, "img_align_celeba/img_align_celeba"),
+        (
+            "list_attr_celeba.csv",
+            KAGGLE.replace(",", ";").replace("1.jpg", '"1.jpg"'),
+            "img_align_celeba",
+        ),
     ],
 )
 def test_celeba_follows_the_official_partition(tmp_path, name, text, images):

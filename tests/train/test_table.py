@@ -55,6 +55,7 @@ def read(tmp_path, text, encoding="utf-8"):
         CLEAN.replace("image", ",image").replace("in/", "0,in/"),
         CLEAN.replace("bag\n", "bag,note\n").replace("1,0\n", '1,0,"see; b.jpg,\nabove"\n'),
         CLEAN + CLEAN,
+        CLEAN.replace("a.jpg,7,1", "a.jpg,7\u200b,1\u200b"),
     ],
 )
 def test_tables_as_people_save_them_give_the_clean_result(tmp_path, text):
@@ -144,13 +145,16 @@ def test_a_column_of_categories_becomes_a_group(tmp_path):
         ("Labelled by", ["A", "B"]),
         ("checked", ["yes", "no"]),
         ("height", ["1,75", "1,80"]),
+        ("seen", ["31 Jan 2024", "March 1st, 2024"]),
+        ("height", ["175 cm", "180 cm"]),
+        ("height", ["1.75", "1.80", "about 1.70"]),
         ("why", ["the hat is partly hidden", ""]),
         ("spare", ["", ""]),
         ("note:glasses", [0, 1]),
     ],
 )
 def test_a_column_that_is_no_attribute_is_named_and_not_learned(tmp_path, title, cells):
-    data = table_of(tmp_path, **{title: cells * 4}, hat=[1, 0] * 4)
+    data = table_of(tmp_path, **{title: cells * 4}, hat=[1, 0] * 2 * len(cells))
     assert data.train.vocabulary.attributes == ("hat",)
     assert data.notes[0].startswith(f"Column {title!r} is not learned: it")
 
@@ -183,6 +187,7 @@ def test_a_track_stands_in_where_the_person_is_blank(tmp_path):
         ({"hat": ["no", "no", "yse"]}, "row 4, column 'hat': 'yse'"),
         ({"hat": ["", "x", "x"]}, "row 3, column 'hat': 'x'"),
         ({"age": [2, 3, 4, 2, 3, 4]}, "row 2, column 'age': '2' could be .*'label:age'"),
+        ({"age": [2, 3, 2, 3, 2, "old"]}, "row 2, column 'age': '2' could be"),
         ({"upper": ["red", "-", "blue"]}, "row 3, column 'upper': '-'"),
         ({"upper": ["red", "red, blue"]}, "row 3, column 'upper': .* several categories"),
         ({"upper": ["black"] * 10 + ["blakc"]}, "row 12, column 'upper': 'blakc' .* 'black'"),
@@ -269,7 +274,6 @@ def test_a_workbook_gives_the_clean_result(tmp_path, fill):
             lambda book, sheet: book.add_worksheet("Old").write_row(0, 0, ["a.jpg", 1]),
             "Labels, Old",
         ),
-        (lambda book, sheet: sheet.write("XFD1048576", "stray"), "cannot be read"),
     ],
 )
 def test_an_ambiguous_workbook_is_refused_with_the_cause(tmp_path, fill, message):

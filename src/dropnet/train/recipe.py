@@ -1,6 +1,7 @@
 """A recipe: all that decides a training run, apart from its data."""
 
 import math
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Literal, get_args
 
@@ -98,6 +99,8 @@ class Recipe(_Section, frozen=True):
     lessons: Lessons = Lessons()
 
     def __post_init__(self) -> None:
+        if twice := [name for name, count in Counter(self.attributes).items() if count > 1]:
+            raise ValueError(f"attributes names {twice[0]!r} twice")
         teacher = self.teacher
         if teacher and (teacher.teacher or teacher.attributes):
             raise ValueError("a teacher has no teacher or attributes of its own")
@@ -127,11 +130,7 @@ def read_recipe(
     start_from: str | None = None,
 ) -> Recipe:
     """The file's recipe, or the default one, with the command line's options laid over it."""
-    try:
-        text = path.read_text(encoding="utf-8-sig") if path else ""
-        recipe = msgspec.toml.decode(text, type=Recipe)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise DropnetError(f"{path} is not a valid recipe: {error}.") from error
+    recipe = _read(path) if path else Recipe()
     fields = msgspec.to_builtins(recipe)
     fields["epochs"] = recipe.epochs if epochs is None else epochs
     fields["backbone"] = backbone or recipe.backbone
@@ -147,3 +146,17 @@ def read_recipe(
         return msgspec.convert(fields, Recipe)
     except msgspec.ValidationError as error:
         raise DropnetError(f"An option is not valid: {error}.") from error
+
+
+def _read(path: Path) -> Recipe:
+    try:
+        with path.open(encoding="utf-8-sig") as lines:
+            return msgspec.toml.decode("".join(lines), type=Recipe)
+    except UnicodeDecodeError as error:
+        raise DropnetError(
+            f"{path} is no recipe, or is not saved as UTF-8. Data goes after --data."
+        ) from error
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise DropnetError(
+            f"{path} is not a valid recipe: {error}. train/default.toml shows each setting."
+        ) from error

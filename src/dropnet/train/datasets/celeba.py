@@ -17,6 +17,7 @@ _SOURCE = DataSource(
 )
 LABEL_FILES = ("list_attr_celeba.txt", "list_attr_celeba.csv")
 _PARTITION_FILES = ("list_eval_partition.txt", "list_eval_partition.csv")
+_AS_SPACES = str.maketrans(',;"', "   ")
 _VALUES = {"1": 1.0, "-1": 0.0}
 
 
@@ -49,7 +50,7 @@ def _read_crops(folder: Path) -> LabelledCrops:
     }
     rows = ((line, fields) for line, fields in _rows(label_file) if len(fields) > 1)
     header = next(rows, (0, []))[1]
-    attributes = tuple(name.lower() for name in header if name != "image_id")
+    attributes = tuple(name for name in map(str.lower, header) if name != "image_id")
     if not attributes or len(set(attributes)) < len(attributes):
         raise DropnetError(f"{label_file} lacks its header of attribute names.")
     paths, labels = [], []
@@ -79,7 +80,7 @@ def _find(folder: Path, names: tuple[str, ...]) -> Path | None:
 def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
     with path.open(encoding="utf-8-sig", errors="replace") as lines:
         for number, line in enumerate(lines, start=1):
-            yield number, line.replace(",", " ").split()
+            yield number, line.translate(_AS_SPACES).split()
 
 
 def _read_pairs(path: Path) -> dict[str, str]:

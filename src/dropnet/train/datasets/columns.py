@@ -37,8 +37,13 @@ _NOBODY = re.compile(r"none|nil|nobody|no_(id|one|track)|(un|not_)(tracked|assig
 _YES = frozenset({"1", "+1", "yes", "y", "true", "ja", "oui", "sí", "wahr", "vrai", "verdadero"})
 _NO = frozenset({"0", "-1", "no", "n", "false", "none", "nein", "non", "falsch", "faux", "falso"})
 _ZERO_DECIMALS = re.compile(r"^([+-]?\d+)([.,]0+)?([eE]\+0+)?$")  # 1.0, or NumPy's 1.00e+00
-_NUMBER = re.compile(r"[+-]?\d[\d.,]*(e[+-]?\d+)?%?")
-_DATE_OR_TIME = re.compile(r"\d+[-/.]\w+[-/.]\d+|\d:\d\d")
+_NUMBER = re.compile(r"[+-]?\d[\d.,]*(e[+-]?\d+)?( ?(%|[cm]?m|kg|px))?")
+_DATE_OR_TIME = re.compile(
+    r"\d[-/.]\w+[-/.]\d|\d:\d\d"
+    r"|\b\d\d?(st|nd|rd|th|\.)? [^\W\d]{3,9}\.?,? \d{4}\b"  # 31 Jan 2024
+    r"|\b[^\W\d]{3,9}\.? \d\d?(st|nd|rd|th)?,? \d{4}\b"  # January 31, 2024
+)
+_INVISIBLE = re.compile("[\0\u200b\ufeff]")  # Exports and pasted text leave these in cells.
 
 
 class NotLearned(Exception):
@@ -87,7 +92,7 @@ class Column:
         """Empty where a cell names nobody, as a tracker's -1 does."""
         known = {value for value in self.counts if _names_somebody(value)}
         pairs = zip(self.cells, self.values, strict=True)
-        return [_ZERO_DECIMALS.sub(r"\1", cell) if value in known else "" for cell, value in pairs]
+        return [_identity(cell) if value in known else "" for cell, value in pairs]
 
     @property
     def repeats_an_identity(self) -> bool:
@@ -125,8 +130,14 @@ def says_yes_or_no(cell: str) -> bool:
     return _value(cell) in _YES | _NO | {"t", "f"}
 
 
+def is_label(cell: str) -> bool:
+    """Yes, no or unknown."""
+    return says_yes_or_no(cell) or not _value(cell)
+
+
 def _value(cell: str) -> str:
-    text = unicodedata.normalize("NFKC", cell).lower().replace("\N{MINUS SIGN}", "-")
+    text = unicodedata.normalize("NFKC", _INVISIBLE.sub("", cell))
+    text = text.lower().replace("\N{MINUS SIGN}", "-")
     value = _ZERO_DECIMALS.sub(r"\1", re.sub(r"(?<=\w)\.$", "", text))
     return "" if value in _UNKNOWN or _UNKNOWN_PHRASE.fullmatch(plain_name(value)) else value
 
@@ -148,6 +159,10 @@ def _meanings(heading: Heading, counts: Counter[str]) -> dict[str, str]:
     if not female and (alone or (with_strays and not heading.forced and "m" not in rest)):
         meanings |= {"t": "true", "f": "false"}
     return meanings
+
+
+def _identity(cell: str) -> str:
+    return _ZERO_DECIMALS.sub(r"\1", _INVISIBLE.sub("", cell))
 
 
 def _names_somebody(value: str) -> bool:
@@ -174,10 +189,14 @@ def _check_categories(column: Column) -> None:
     mixed = bool(said - ({"none", "no"} if len(others) > 1 else {"none"}))
     if mixed and 2 * sum(counts[value] for value in others) <= total:
         raise column.error(others, stray)
-    if all(_DATE_OR_TIME.search(value) or is_image_name(value) for value in counts):
+    # A remark such as `about 1.70` does not turn the rest of its column into categories.
+    dates = {value for value in counts if _DATE_OR_TIME.search(value) or is_image_name(value)}
+    if 2 * sum(counts[value] for value in dates) > total:
         raise NotLearned("it holds dates, times or file names")
-    if all(_NUMBER.fullmatch(value) for value in counts):
-        if len(counts) <= 10 and 2 * len(counts) <= total and all(map(str.isdigit, others)):
+    numbers = set(filter(_NUMBER.fullmatch, counts))
+    if 2 * sum(counts[value] for value in numbers) > total:
+        codes = numbers & others
+        if len(counts) <= 10 and 2 * len(counts) <= total and all(map(str.isdigit, codes)):
             raise column.error(others, f"could be a category's code or a quantity. So {choice}")
         raise NotLearned("it holds numbers")
     distinct = len({_category(value) for value in counts})

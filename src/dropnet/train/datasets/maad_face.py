@@ -27,8 +27,6 @@ def is_in(path: Path) -> bool:
 
 
 def read(path: Path) -> DataSet:
-    from pyarrow import ArrowInvalid
-
     test_images = images_in(path.parent, ["test", "data/test"])
     images = images_in(path.parent, ["train", "data/train"]) | test_images
     images = images or images_in(path.parent, ["."])
@@ -48,7 +46,7 @@ def read(path: Path) -> DataSet:
             blocks.append(values[[name in images for name in files]])
             names += (name for name in files if name in images)
             labelled += len(files)
-    except ArrowInvalid as error:
+    except ValueError as error:
         raise DropnetError(f"{path} is damaged ({error}). Download it again.") from error
     notes = share_note(path, len(names), labelled, path.parent / "train/n000002/0001_01.jpg")
     crops = LabelledCrops(
@@ -67,7 +65,10 @@ def _batches(path: Path) -> Iterator[Any]:
     from pyarrow import csv
 
     with csv.open_csv(path) as first:
-        types = {name: "string" if name in _KEYS else "int8" for name in first.schema.names}
+        titles = first.schema.names
+    if len(set(map(str.lower, titles))) < len(titles):
+        raise ValueError("a column is named twice")
+    types = {name: "string" if name in _KEYS else "int8" for name in titles}
     options = csv.ConvertOptions(column_types=types, null_values=[])
     with csv.open_csv(path, convert_options=options) as batches:
         yield from batches

@@ -4,11 +4,12 @@ import re
 from pathlib import Path
 
 from dropnet.errors import DropnetError
+from dropnet.train.datasets.columns import is_label
 from dropnet.train.datasets.headings import LEARN
 from dropnet.train.datasets.sheet import Row, read_text
 
 _NAMES_FILE = "label_list.txt"
-_LABELS = re.compile(r"-?[01], ?-?[01]|.*,.*,.*")
+_LABELS = re.compile(r"-?[01], ?-?[01]|[^,]*,[^,]*,.*", re.DOTALL)
 
 
 def is_in(rows: list[Row]) -> bool:
@@ -19,9 +20,7 @@ def is_in(rows: list[Row]) -> bool:
 
 def as_table(path: Path, rows: list[Row]) -> tuple[list[Row], tuple[str, ...]]:
     """The rows with a header and one label in each cell, and what to tell the user."""
-    body = [
-        Row(row.number, [row.cells[0], *re.split(", ?", ",".join(row.cells[1:]))]) for row in rows
-    ]
+    body = [Row(row.number, [row.cells[0], *_labels(path, row)]) for row in rows]
     count = len(body[0].cells) - 1
     names_file = path.with_name(_NAMES_FILE)
     notes: tuple[str, ...] = ()
@@ -36,3 +35,11 @@ def as_table(path: Path, rows: list[Row]) -> tuple[list[Row], tuple[str, ...]]:
         names = [f"attribute_{number}" for number in range(count)]
         notes = (f"To name its attributes, list them in {names_file}, one on each line.",)
     return [Row(0, ["image", *(LEARN + name for name in names)]), *body], notes
+
+
+def _labels(path: Path, row: Row) -> list[str]:
+    labels = re.split(", ?", ",".join(row.cells[1:]))
+    # The headings that they get would have a stray value learned as a category.
+    if strays := sorted(label for label in set(labels) - {"0", "1"} if not is_label(label)):
+        raise DropnetError(f"{path}, row {row.number}: {strays[0]!r} is not a label. Use 1 or 0.")
+    return labels

@@ -23,6 +23,7 @@ SOURCE_MARK = "# data"  # starts a row that credits a data set
 WORKBOOKS = (".xlsx", ".xlsm")
 _SEPARATORS = "\t;,| "
 _SAMPLE_ROWS = 200
+_MOST_CELLS = 100_000_000  # Calamine's own limit, which it counts from the first filled cell.
 _IMAGE_ENDS = tuple(SUFFIXES)
 _FORMULA_START = re.compile(r"'*[=+\-@\s]")
 
@@ -67,7 +68,8 @@ def _image_rows(rows: Iterable[Row]) -> int:
 
 def read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        with path.open(encoding="utf-8-sig") as lines:
+            return "".join(lines)  # By lines, so that an archive given by mistake fails at once.
     except UnicodeDecodeError as error:
         raise DropnetError(
             f"{path} is not UTF-8 text. Excel's plain 'CSV' and 'Unicode Text' are not, so save "
@@ -118,13 +120,23 @@ def _workbook_rows(path: Path) -> list[Row]:
 
 
 def _sheet_rows(sheet: CalamineSheet) -> Iterator[Row]:
-    grid = sheet.to_python(skip_empty_area=False)
+    if not (sheet.start and sheet.end):
+        return iter(())
+    height, width = (last + 1 for last in sheet.end)
+    if height * width > _MOST_CELLS:
+        raise CalamineError(f"sheet {sheet.name!r} spans over {_MOST_CELLS:,} cells")
+    margin = [""] * sheet.start[1]
+    filled = {
+        index: [*margin, *map(_cell_text, cells)]
+        for index, cells in enumerate(sheet.iter_rows())
+        if cells.count("") < len(cells)
+    }
     # Cells merged downwards, such as one person's identity, count for each of their rows.
     for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
-        for cells in grid[top + 1 : bottom + 1]:
-            cells[left : left + 1] = grid[top][left : left + 1]
-    filled = ((n, cells) for n, cells in enumerate(grid, start=1) if cells.count("") < len(cells))
-    return _rows((number, map(_cell_text, cells)) for number, cells in filled)
+        if top in filled:
+            for index in filter(filled.__contains__, range(top + 1, min(bottom + 1, height))):
+                filled[index][left : left + 1] = filled[top][left : left + 1]
+    return _rows((index + 1, cells) for index, cells in filled.items())
 
 
 def _cell_text(value: object) -> str:

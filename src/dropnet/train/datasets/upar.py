@@ -1,6 +1,10 @@
 """UPAR: one set of 40 attributes for the crops of Market-1501, PA-100K and PETA."""
 
+# Unlike Path's methods, these functions take a name that is too long for a file.
+# ruff: noqa: PTH110, PTH113
+
 import re
+from os.path import exists, isfile
 from pathlib import Path
 
 import numpy as np
@@ -51,8 +55,8 @@ def read(path: Path, grid: Grid) -> DataSet:
     names = [name.replace("\\", "/") for name in grid.images.values()]
     folders = {name.partition("/")[0] for name in names}
     above = [path.parent, *path.resolve().parents[1 : _DEEPEST + 1]]
-    root = next((up for up in above if any((up / name).exists() for name in folders)), path.parent)
-    rows = [row for row, name in enumerate(names) if (root / name).is_file()]
+    root = next((up for up in above if any(exists(up / name) for name in folders)), path.parent)
+    rows = [row for row, name in enumerate(names) if isfile(root / name)]
     notes = share_note(path, len(rows), len(names), root / names[0])
     columns = _own_columns(grid)
     if others := [column.title for column in grid.columns if column not in columns.values()]:
