@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from dropnet.arrays import Decisions, Indices, Scores
 from dropnet.errors import DropnetError
 from dropnet.results import Result, Track
-from dropnet.search.block import Block, check_names
+from dropnet.search.block import NO_RECORD, Block, check_names, checked
 from dropnet.search.csv_rows import Rows, read_rows
 
 _FORMULA_GUARD = re.compile(r"^'(?=[=+\-@\s])")
@@ -65,10 +65,9 @@ def _block(path: Path, rows: Rows, names: Sequence[str], attributes: list[str]) 
                 "scores": dict(zip(attributes, scores[index].tolist(), strict=True)),
             }
             try:
-                results.append(
-                    msgspec.convert(record | _place(places[index]), Result, strict=False)
-                )
-            except msgspec.ValidationError as error:
+                result = msgspec.convert(record | _place(places[index]), Result, strict=False)
+                results.append(checked(result))
+            except NO_RECORD as error:
                 number = rows.first + chosen[index]
                 raise DropnetError(f"{path}, row {number}: {error}. {_ADVICE}") from error
         return results

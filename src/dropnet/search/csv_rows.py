@@ -28,18 +28,19 @@ class Rows(NamedTuple):
 def read_rows(path: Path) -> Iterator[Rows]:
     # A kill may cut a character in two, which is no fault until its row is used.
     with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
-        header, separator, first = _read_header(path, file)
-        yield Rows(pa.schema(dict.fromkeys(header, pa.string())).empty_table(), first, False)
-        while lines := file.readlines(BLOCK_BYTES):
-            try:
+        first = 1
+        try:
+            header, separator, first = _read_header(path, file)
+            yield Rows(pa.schema(dict.fromkeys(header, pa.string())).empty_table(), first, False)
+            while lines := file.readlines(BLOCK_BYTES):
                 cut_off = _end_on_whole_row(lines, file, separator, len(header))
                 cells = _parse(lines, header, separator)
-            except UnicodeError as error:
-                raise DropnetError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
-            except (ValueError, csv.Error) as error:
-                raise DropnetError(f"{path}, from row {first} on: {error}.") from error
-            yield Rows(cells, first, cut_off)
-            first += len(cells)
+                yield Rows(cells, first, cut_off)
+                first += len(cells)
+        except UnicodeError as error:
+            raise DropnetError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
+        except (ValueError, csv.Error) as error:
+            raise DropnetError(f"{path}, from row {first} on: {error}.") from error
 
 
 def _read_header(path: Path, file: TextIO) -> tuple[list[str], str, int]:

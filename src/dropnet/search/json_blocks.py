@@ -5,18 +5,17 @@ import math
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from dropnet.errors import DropnetError
 from dropnet.results import Reason, Result
-from dropnet.search.block import BLOCK_BYTES, Block, check_names, check_scores
+from dropnet.search.block import BLOCK_BYTES, NO_RECORD, Block, check_names, check_scores, checked
 
 _WHOLE = msgspec.json.Decoder(Result)
 _BLANK = b'{"source": ""}'
-_Score = Annotated[float, msgspec.Meta(ge=0, le=1)]
 
 
 def read(path: Path, names: Sequence[str]) -> Iterator[Block]:
@@ -39,7 +38,7 @@ def _brief_decoder(names: Sequence[str]) -> msgspec.json.Decoder[Any]:
     """Skips the fields and scores that the search does not look at."""
     fields = {f"score_{index}": name for index, name in enumerate(names)}
     scores = msgspec.defstruct(
-        "Scores", [(field, _Score, math.nan) for field in fields], rename=fields, frozen=True
+        "Scores", [(field, float, math.nan) for field in fields], rename=fields, frozen=True
     )
     brief: list[Any] = [
         ("source", str),
@@ -60,15 +59,15 @@ def _block(
 ) -> Block:
     def whole(row: int) -> Result:
         try:
-            return _WHOLE.decode(lines[row])
-        except ValueError as error:
+            return checked(_WHOLE.decode(lines[row]))
+        except NO_RECORD as error:
             raise _no_record(path, first + row, error) from error
 
     briefs, cut_off = [], False
     for line in lines:
         try:
             briefs.append(decoder.decode(_BLANK if line.isspace() else line))
-        except ValueError as error:
+        except NO_RECORD as error:
             is_json = isinstance(error, msgspec.ValidationError)
             cut_off = line.startswith(b"{") and not (is_json or b"\n" in line or b"\r" in line)
             if not cut_off:
@@ -93,7 +92,7 @@ def _block(
     )
 
 
-def _no_record(path: Path, line: int, error: ValueError) -> DropnetError:
+def _no_record(path: Path, line: int, error: Exception) -> DropnetError:
     advice = (
         "Give a file from dropnet tag: JSON Lines in UTF-8, .csv or .parquet."
         if line == 1

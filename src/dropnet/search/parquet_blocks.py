@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -11,10 +12,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from dropnet.arrays import Indices
 from dropnet.errors import DropnetError
 from dropnet.outputs.parquet_folder import ParquetFolder
 from dropnet.results import Result
-from dropnet.search.block import BLOCK_BYTES, Block, check_names, check_scores
+from dropnet.search.block import BLOCK_BYTES, NO_RECORD, Block, check_names, check_scores, checked
 from dropnet.stores import is_url, open_store
 
 _ROWS_IN_BLOCK = 8192
@@ -30,23 +32,38 @@ def read(path: Path, names: Sequence[str]) -> Iterator[Block]:
 
 
 def _read_file(file: BinaryIO, path: Path, names: Sequence[str]) -> Iterator[Block]:
-    try:
+    with _as_damage(path):
         parquet = pq.ParquetFile(file, buffer_size=BLOCK_BYTES, pre_buffer=False)
         check_names(names, [field.name for field in parquet.schema_arrow.field("scores").type])
         first = 1
         for batch in parquet.iter_batches(_ROWS_IN_BLOCK, use_threads=False):
-            block = _block(batch, names)
+            block = _block(path, batch, names)
             check_scores(block, f"{path}, row", first)
             yield block
             first += len(batch)
-    except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
+
+
+@contextmanager
+def _as_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, KeyError, TypeError, *NO_RECORD) as error:
         raise DropnetError(
             f"{path} is damaged, or is no Parquet file from dropnet tag ({error})."
         ) from error
 
 
-def _block(batch: Any, names: Sequence[str]) -> Block:
-    sources, tags = batch["source"], batch["tags"]
+def _block(path: Path, batch: Any, names: Sequence[str]) -> Block:
+    def sources(rows: Indices) -> list[str]:
+        with _as_damage(path):
+            return msgspec.convert(batch["source"].take(rows).to_pylist(), list[str])
+
+    def records(rows: Indices) -> list[Result]:
+        with _as_damage(path):
+            results = msgspec.convert(batch.take(rows).to_pylist(), list[Result], strict=False)
+            return list(map(checked, results))
+
+    tags = batch["tags"]
     left_out = pc.or_(batch["withheld"].is_valid(), batch["error"].is_valid())
     words, owners = pc.list_flatten(tags), pc.list_parent_indices(tags)
     tagged = {name: np.zeros(len(batch), bool) for name in names}
@@ -56,6 +73,6 @@ def _block(batch: Any, names: Sequence[str]) -> Block:
         np.array(pc.and_not(tags.is_valid(), left_out)),
         tagged,
         {name: np.array(pc.struct_field(batch["scores"], [name])) for name in names},
-        lambda rows: sources.take(rows).to_pylist(),
-        lambda rows: msgspec.convert(batch.take(rows).to_pylist(), list[Result], strict=False),
+        sources,
+        records,
     )
