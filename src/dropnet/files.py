@@ -1,4 +1,4 @@
-"""Writing files so that a kill or a full disk leaves the old one whole."""
+"""Reading text, and writing so that a kill or a full disk leaves the old file whole."""
 
 import errno
 import hashlib
@@ -8,10 +8,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from dropnet.errors import being_written
+from dropnet.errors import DropnetError, being_written
 
 PARTIAL_SUFFIX = ".dropnet-partial"
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def read_text(path: Path, advice: str = "Save it as UTF-8.") -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as lines:
+            return "".join(lines)  # By lines, so that a video given by mistake fails at once.
+    except UnicodeDecodeError as error:
+        raise DropnetError(f"{path} is not UTF-8 text. {advice}") from error
 
 
 @contextmanager

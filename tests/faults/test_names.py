@@ -56,7 +56,7 @@ def test_a_locale_that_lacks_a_letter_costs_no_output():
     assert r"\u5e3d" in dropnet("info model", encoding="ascii").stdout
 
 
-@pytest.mark.parametrize("out", ["out.csv", "out.parquet"])
+@pytest.mark.parametrize("out", ["out.jsonl", "out.csv", "out.parquet"])
 def test_names_come_back_from_each_result_file(out):
     dropnet("tag -m model -o", out, f"{FILE}.png")
     record = json.loads(dropnet("find --json", out, NAME).stdout)

@@ -7,8 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from dropnet.box_files import coco, mot, table, yolo
-from dropnet.box_files.listed import BoxList, read_text
+from dropnet.box_files.listed import BoxList
 from dropnet.errors import DropnetError, unknown_name
+from dropnet.files import read_text
 from dropnet.subjects import CLASS_NAMES
 
 _LARGEST_SHARE = 2  # A box may reach past the edge.

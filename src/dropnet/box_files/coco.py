@@ -5,8 +5,9 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from dropnet.box_files.listed import BoxList, ListedBox, checked, read_text, reading
+from dropnet.box_files.listed import BoxList, ListedBox, checked, reading
 from dropnet.errors import DropnetError
+from dropnet.files import read_text
 
 _FORM = (
     'A COCO file is {"images": [{"id", "file_name"}], "annotations": [{"image_id", "bbox"}]}. '

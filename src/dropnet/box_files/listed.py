@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from dropnet.boxes import Box
 from dropnet.errors import DropnetError, ImageError
+from dropnet.files import read_text
 
 
 class ListedBox(NamedTuple):
@@ -58,14 +59,6 @@ def whole_number(cell: str) -> int:
     if not number(cell).is_integer():
         raise ValueError(f"{cell!r} is not a whole number")
     return int(number(cell))
-
-
-def read_text(path: Path) -> str:
-    try:
-        with path.open(encoding="utf-8-sig") as lines:
-            return "".join(lines)  # By lines, so that a video given by mistake fails at once.
-    except UnicodeDecodeError as error:
-        raise DropnetError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
 
 
 def read_names(path: Path, first: int) -> dict[str, str]:

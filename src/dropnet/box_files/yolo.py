@@ -8,10 +8,10 @@ from dropnet.box_files.listed import (
     checked,
     number,
     read_names,
-    read_text,
     reading,
     whole_number,
 )
+from dropnet.files import read_text
 
 MOST_COLUMNS = 7  # A confidence and a track may follow the box.
 _NAMES_FILE = "classes.txt"

@@ -2,7 +2,8 @@
 
 import codecs
 import math
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from dropnet.search.block import BLOCK_BYTES, NO_RECORD, Block, check_names, che
 
 _WHOLE = msgspec.json.Decoder(Result)
 _BLANK = b'{"source": ""}'
+_NO_FIELD_NAME = re.compile(r'["\\\x00-\x1f]')  # msgspec refuses these in a struct's field.
 
 
 def read(path: Path, names: Sequence[str]) -> Iterator[Block]:
@@ -37,9 +39,11 @@ def read(path: Path, names: Sequence[str]) -> Iterator[Block]:
 def _brief_decoder(names: Sequence[str]) -> msgspec.json.Decoder[Any]:
     """Skips the fields and scores that the search does not look at."""
     fields = {f"score_{index}": name for index, name in enumerate(names)}
-    scores = msgspec.defstruct(
-        "Scores", [(field, float, math.nan) for field in fields], rename=fields, frozen=True
-    )
+    scores: Any = dict[str, float]
+    if _fit_for_fields(names):
+        scores = msgspec.defstruct(
+            "Scores", [(field, float, math.nan) for field in fields], rename=fields, frozen=True
+        )
     brief: list[Any] = [
         ("source", str),
         ("tags", tuple[str, ...] | None, None),
@@ -48,6 +52,16 @@ def _brief_decoder(names: Sequence[str]) -> msgspec.json.Decoder[Any]:
         ("error", Reason | None, None),
     ]
     return msgspec.json.Decoder(msgspec.defstruct("Brief", brief, gc=False))
+
+
+def _fit_for_fields(names: Sequence[str]) -> bool:
+    return not any(map(_NO_FIELD_NAME.search, names))
+
+
+def _score_getter(names: Sequence[str], index: int) -> Callable[[Any], float]:
+    if _fit_for_fields(names):
+        return attrgetter(f"scores.score_{index}")
+    return lambda brief: brief.scores.get(names[index], math.nan)
 
 
 def _block(
@@ -79,7 +93,7 @@ def _block(
     )
     tagged, scores = {}, {}
     for index, name in enumerate(names):
-        score_of = attrgetter(f"scores.score_{index}")
+        score_of = _score_getter(names, index)
         tagged[name] = np.array([name in (b.tags or ()) for b in briefs], bool)
         scores[name] = np.array([0 if b.scores is None else score_of(b) for b in briefs], float)
     return Block(

@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from dropnet.errors import DropnetError
+from dropnet.files import read_text
 from dropnet.spec import DataSource, InputSize, Probability, Subject
 
 _EPOCHS = 6
@@ -149,13 +150,9 @@ def read_recipe(
 
 
 def _read(path: Path) -> Recipe:
+    text = read_text(path, "Save it as UTF-8. If it is data and no recipe, put it after --data.")
     try:
-        with path.open(encoding="utf-8-sig") as lines:
-            return msgspec.toml.decode("".join(lines), type=Recipe)
-    except UnicodeDecodeError as error:
-        raise DropnetError(
-            f"{path} is no recipe, or is not saved as UTF-8. Data goes after --data."
-        ) from error
+        return msgspec.toml.decode(text, type=Recipe)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise DropnetError(
             f"{path} is not a valid recipe: {error}. train/default.toml shows each setting."

@@ -4,9 +4,10 @@ import re
 from pathlib import Path
 
 from dropnet.errors import DropnetError
+from dropnet.files import read_text
 from dropnet.train.datasets.columns import is_label
 from dropnet.train.datasets.headings import LEARN
-from dropnet.train.datasets.sheet import Row, read_text
+from dropnet.train.datasets.sheet import Row
 
 _NAMES_FILE = "label_list.txt"
 _LABELS = re.compile(r"-?[01], ?-?[01]|[^,]*,[^,]*,.*", re.DOTALL)

@@ -17,6 +17,7 @@ from python_calamine import (
 )
 
 from dropnet.errors import DropnetError
+from dropnet.files import read_text
 from dropnet.images import SUFFIXES
 
 SOURCE_MARK = "# data"  # starts a row that credits a data set
@@ -66,19 +67,11 @@ def _image_rows(rows: Iterable[Row]) -> int:
     return sum(row.image_column() is not None for row in islice(rows, _SAMPLE_ROWS))
 
 
-def read_text(path: Path) -> str:
-    try:
-        with path.open(encoding="utf-8-sig") as lines:
-            return "".join(lines)  # By lines, so that an archive given by mistake fails at once.
-    except UnicodeDecodeError as error:
-        raise DropnetError(
-            f"{path} is not UTF-8 text. Excel's plain 'CSV' and 'Unicode Text' are not, so save "
-            "it as 'CSV UTF-8' or as .xlsx."
-        ) from error
-
-
 def _text_rows(path: Path) -> list[Row]:
-    text = read_text(path)
+    text = read_text(
+        path,
+        "Excel's plain 'CSV' and 'Unicode Text' are not, so save it as 'CSV UTF-8' or as .xlsx.",
+    )
 
     def split(separator: str, *, strict: bool = False) -> Iterator[Row]:
         lines = io.StringIO(text)
