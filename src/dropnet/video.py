@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import av
 import numpy as np
 from av.container import InputContainer
+from av.sidedata.sidedata import SideDataContainer
 
 from dropnet.arrays import Pixels
 from dropnet.errors import ImageError
@@ -29,7 +31,7 @@ class Frame:
 
     def pixels(self) -> Pixels:
         rgb = self._decoded.to_ndarray(format="rgb24")
-        return np.ascontiguousarray(np.rot90(rgb, round(self._decoded.rotation / 90)), np.uint8)
+        return np.ascontiguousarray(_as_shown(rgb.astype(np.uint8, copy=False), self._decoded))
 
 
 class Video:
@@ -57,10 +59,10 @@ class Video:
         step, length = 1 / float(stream.guessed_rate or _USUAL_RATE), _stated_length(stream)
         number, time, end = 0, -step, 0.0
         colour_formats: set[tuple[str, int]] = set()
-        for packet in container.demux(stream):
+        for packet in _packets(container, stream):
             try:
-                decoded = packet.decode()
-            except av.InvalidDataError:
+                decoded = stream.decode(packet)
+            except av.FFmpegError:  # Some decoders call damage "Operation not permitted".
                 number, decoded = number + 1, []
                 self._damaged(f"Frame {number:,} cannot be read.")
             for picture in decoded:
@@ -87,7 +89,7 @@ def frame_at(path: str, number: int, time: float) -> Pixels:
         if stream.time_base and _has_true_times(stream):
             start = int(max(time - _SEEK_LEAD, 0) / stream.time_base)
             container.seek((stream.start_time or 0) + start, stream=stream)
-            for picture in container.decode(stream):
+            for picture in chain.from_iterable(map(stream.decode, _packets(container, stream))):
                 stated = _time_of(picture, stream)
                 if stated is None or round(stated, 3) > time:
                     break
@@ -117,8 +119,32 @@ def _opened(path: str) -> Iterator[tuple[InputContainer, av.VideoStream]]:
         stream = container.streams.best("video")
         if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
             raise ValueError("it holds no pictures in a format that we read")
-        stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
+        if stream.width * stream.height > MAX_PIXELS:
+            raise ValueError(f"its frames have over {MAX_PIXELS:,} pixels")
+        stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}  # Later ones may be larger.
         yield container, stream
+
+
+def _packets(
+    container: InputContainer, stream: av.VideoStream
+) -> "Iterator[av.Packet[av.VideoStream] | None]":
+    """The closing None makes the decoder give up the frames that it holds back."""
+    with suppress(IndexError):  # PyAV's, at the end of a file in which a stream began midway.
+        yield from (packet for packet in container.demux(stream) if packet.size)
+    yield None
+
+
+def _as_shown(rgb: Pixels, picture: av.VideoFrame) -> Pixels:
+    """Turns and mirrors it. PyAV's `rotation` takes a mirror image for half a turn."""
+    # In PyAV 17, `picture.side_data` makes a cycle, which would keep the frame in memory.
+    matrix = SideDataContainer(picture).get("DISPLAYMATRIX")  # type: ignore[call-arg]
+    if matrix is None:
+        return rgb
+    # A player shows the point (x, y) at (ax + cy, bx + dy).
+    a, b, _, c, d, *_ = memoryview(bytes(matrix)).cast("i")
+    if abs(b) > abs(a):
+        rgb, a, d = rgb.swapaxes(0, 1), c, b
+    return rgb[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
 
 
 def _check_colours(picture: av.VideoFrame) -> None:

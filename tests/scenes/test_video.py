@@ -282,6 +282,53 @@ def test_a_phones_video_is_upright_and_keeps_its_colours():
     assert read.pixels()[30, 15] == pytest.approx((200, 40, 40), abs=4)
 
 
+@pytest.mark.parametrize("turns", range(4))
+@pytest.mark.parametrize("mirrored", [False, True])
+def test_a_video_is_turned_and_mirrored_as_a_player_shows_it(turns, mirrored):
+    def with_matrix(stream):
+        stream.set_display_rotation(90 * turns, hflip=mirrored)
+
+    stored = frame((0, 0, RED))
+    write_video("a.mov", [stored], prepare=with_matrix)
+    (read,) = Video("a.mov")
+    turned = np.rot90(stored, turns)
+    assert np.array_equal(read.pixels(), np.fliplr(turned) if mirrored else turned)
+
+
+def test_a_recording_whose_sound_begins_midway_is_read_to_its_end():
+    write_video("a.ts", [figure(RED)] * 200, 25, "mpeg2video", "yuv420p")
+    with av.open("b.ts", "w") as file:
+        file.add_stream("mpeg2video", 25, width=32, height=64)
+        for track in [file.add_stream("mp2", 48000) for _ in range(3)]:
+            sound = av.AudioFrame.from_ndarray(np.zeros((1, 9600), np.int16), layout="stereo")
+            sound.sample_rate = 48000
+            file.mux(track.encode(sound))
+    silent = Path("a.ts").read_bytes()
+    # FFmpeg looks for streams near a file's start, and near its end.
+    Path("both.ts").write_bytes(silent + Path("b.ts").read_bytes() + silent * 8)
+    assert sum(1 for _ in Video("both.ts")) == 1800
+
+
+def test_the_frames_after_a_damaged_one_are_read():
+    write_video("a.avi", [frame((9, 9, RED))] * 10, 25, "msmpeg4", "yuv420p")
+    with av.open("a.avi") as file:
+        start, size = [(packet.pos, packet.size) for packet in file.demux()][3]
+    content = bytearray(Path("a.avi").read_bytes())
+    content[start : start + size] = bytes(size)
+    Path("a.avi").write_bytes(content)
+    video = Video("a.avi")
+    assert [read.number for read in video] == [1, 2, 3, 5, 6, 7, 8, 9, 10]
+    assert video.error.message == "Frame 4 cannot be read."
+
+
+def test_frames_past_the_limit_on_pixels_are_refused_by_name(monkeypatch):
+    write_video("a.mov", [frame()])
+    monkeypatch.setattr("dropnet.video.MAX_PIXELS", 40_000)
+    video = Video("a.mov")
+    assert list(video) == []
+    assert "over 40,000 pixels" in video.error.message
+
+
 @pytest.mark.parametrize("name", ["a.avi", "a.mkv"])
 def test_a_cut_video_keeps_its_tracks_and_gets_an_error(tagger, name):
     write_video(name, [frame((9, 9, RED))] * 200, codec="ffv1", pixel_format="bgr0")
