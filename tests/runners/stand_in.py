@@ -26,6 +26,7 @@ class StandInGpu:
     def __init__(self):
         self.name, self.capability = "Stand-in GPU", (8, 7)
         self.failing = set()  # The names of the calls that are to fail.
+        self.driver_is_too_old = False
         self.distort = lambda scores: scores
         self.calls = []  # (name, arguments, result)
         self.batches, self.builds = [], []
@@ -145,6 +146,12 @@ def _tensorrt(gpu):
         loggers[-1].log(api.ILogger.Severity.WARNING, "A remark.")
         loggers[-1].log(api.ILogger.Severity.ERROR, "The stand-in was told to fail.")
 
+    def start(logger):
+        loggers.append(logger)
+        if gpu.driver_is_too_old:
+            logger.log(api.ILogger.Severity.ERROR, "CUDA initialization failure with error: 35.")
+            raise TypeError("pybind11::init(): factory function returned nullptr")
+
     def real(cls):
         for name, member in list(vars(cls).items()):
             if callable(member) and not isinstance(member, type):
@@ -159,7 +166,7 @@ def _tensorrt(gpu):
     @real
     class Builder:
         def __init__(self, logger):
-            loggers.append(logger)
+            start(logger)
 
         def create_network(self, flags):
             assert flags == 2, "the network is not strongly typed"
@@ -229,7 +236,7 @@ def _tensorrt(gpu):
     @real
     class Runtime:
         def __init__(self, logger):
-            loggers.append(logger)
+            start(logger)
 
         def deserialize_cuda_engine(self, plan):
             gpu.need_context()

@@ -91,6 +91,14 @@ def test_a_failed_start_leaks_nothing(stand_in_engine, stand_in_gpu, toy, call, 
     assert not (gpu.pinned or gpu.device or gpu.streams or gpu.thread.depth)
 
 
+def test_a_driver_that_is_too_old_is_named(stand_in_engine, stand_in_gpu, toy, job):
+    stand_in_gpu.driver_is_too_old = True
+    for start in (lambda: open_runner(toy, "tensorrt", "auto"), lambda: job.build_here("fp16")):
+        with pytest.raises(DropnetError, match=r"newer than the driver's.*error: 35"):
+            start()
+    assert open_runner(toy, "auto", "auto").device == "cpu"
+
+
 def test_a_dropped_runner_frees_its_memory(stand_in_engine, stand_in_gpu, toy):
     runner = open_runner(toy, "tensorrt", "auto")
     assert stand_in_gpu.device

@@ -26,7 +26,7 @@ class TensorRtRunner:
         self._library, self._gpu = library, gpu
         self._turn = threading.Lock()
         with gpu.current(), ExitStack() as owned:
-            self._runtime = library.api.Runtime(library.logger)
+            self._runtime = library.start("Runtime")
             self._engine = self._runtime.deserialize_cuda_engine(plan)
             if self._engine is None:
                 raise library.failure("load the engine")

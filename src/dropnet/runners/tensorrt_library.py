@@ -26,6 +26,13 @@ class Library:
         self._errors: deque[str] = deque(maxlen=4)
         self.logger = _logger(self.api, self._errors)
 
+    def start(self, part: Literal["Builder", "Runtime"]) -> Any:
+        try:
+            return getattr(self.api, part)(self.logger)
+        except TypeError as error:  # What the bindings make of a constructor that gave nothing.
+            advice = "Its CUDA may be newer than the driver's: see nvidia-smi and docs/gpu.md"
+            raise self.failure(f"start. {advice}") from error
+
     def failure(self, what: str) -> DropnetError:
         """TensorRT returns None or False where it fails, and gives the cause to its logger."""
         causes = " ".join(self._errors.copy())

@@ -11,7 +11,7 @@ from dropnet.runners.tensorrt_library import Library
 def build_plan(library: Library, graph: bytes, architecture: str) -> bytes:
     """TensorRT for RTX needs no GPU for this. TensorRT itself builds for the current one."""
     api = library.api
-    builder = api.Builder(library.logger)
+    builder = library.start("Builder")
     network = builder.create_network(1 << int(api.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = api.OnnxParser(network, library.logger)
     if not parser.parse(graph):
