@@ -41,6 +41,8 @@ def test_the_config_feeds_the_engine_what_it_takes(stand_in_engine, toy, tmp_pat
         "maintain-aspect-ratio": "0",
         "operate-on-class-ids": "2",
         "batch-size": "64",
+        "input-object-min-width": "12",
+        "input-object-min-height": "12",
     }
     assert {key: config[key] for key in expected} == expected
     assert not {"offsets", "onnx-file", "network-input-order"} & set(config)

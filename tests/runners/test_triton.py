@@ -32,6 +32,11 @@ def test_a_client_is_told_which_pictures_are_no_crops(toy, tmp_path):
     assert 'key: "crop_floor" value { string_value: "0.25" }' in config
 
 
+def test_the_onnx_file_runs_in_true_fp32_on_a_gpu(toy, tmp_path):
+    config = (write_triton_model(toy, tmp_path / "repository", None) / "config.pbtxt").read_text()
+    assert 'name: "cuda" parameters { key: "use_tf32" value: "0" }' in config
+
+
 def test_a_name_of_two_lines_is_refused(toy, tmp_path):
     spec = toy.path / "spec.json"
     spec.write_bytes(spec.read_bytes().replace(b'"plain"', rb'"two\nlines"'))
@@ -51,6 +56,7 @@ def test_the_config_fits_tritons_schema_and_the_file_beside_it(
     config = text_format.Parse((folder / "config.pbtxt").read_text(), schema["ModelConfig"]())
 
     assert (config.backend, config.max_batch_size) == (backend, 64)
+    assert config.HasField("optimization") == (backend == "onnxruntime")
     graph = onnx.load_from_string((folder / "1" / file).read_bytes()).graph
     types = {onnx.TensorProto.UINT8: "TYPE_UINT8", onnx.TensorProto.FLOAT: "TYPE_FP32"}
     for (said,), (real,) in ((config.input, graph.input), (config.output, graph.output)):

@@ -11,6 +11,7 @@ from dropnet.export.new_folder import write_new_folder
 from dropnet.model_folder import ModelFolder
 from dropnet.runners.tensorrt_engine import OUTPUT
 from dropnet.spec import document_bytes
+from dropnet.tagger import MIN_SIDE
 from dropnet.thresholds import SCORE_DECIMALS, DecisionRule
 
 _LABEL_BYTES = 127  # MAX_LABEL_SIZE of nvdsmeta.h, less the closing zero
@@ -28,9 +29,9 @@ process-mode=2
 gie-unique-id={unique_id}
 operate-on-gie-id=1
 operate-on-class-ids={class_id}
-# nvinfer takes no smaller ones.
-input-object-min-width=16
-input-object-min-height=16
+# Smaller ones cannot be judged.
+input-object-min-width={min_side}
+input-object-min-height={min_side}
 
 # RGB from 0 to 255, since the engine normalises. The box is stretched, bilinearly, on the GPU.
 infer-dims=3;{height};{width}
@@ -68,6 +69,7 @@ def write_deepstream_classifier(
         output=OUTPUT,
         unique_id=unique_id,
         class_id=class_id,
+        min_side=MIN_SIDE,
         height=model.spec.input_size.height,
         width=model.spec.input_size.width,
     )

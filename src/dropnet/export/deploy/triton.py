@@ -19,6 +19,14 @@ input {{ name: "{input}" data_type: {data_type} dims: {dims} }}
 output {{ name: "{output}" data_type: TYPE_FP32 dims: [{attributes}] label_filename: "labels.txt" }}
 dynamic_batching {{ }}
 """
+# As under `--device cuda`: no TF32, and no timing of every kernel at each new batch size.
+# In a config that has parameters, Triton takes the second option only from those. 1 is HEURISTIC.
+_CUDA_OPTIONS = """\
+optimization { execution_accelerators { gpu_execution_accelerator {
+  name: "cuda" parameters { key: "use_tf32" value: "0" }
+} } }
+parameters { key: "cudnn_conv_algo_search" value { string_value: "1" } }
+"""
 _RESIZE = (
     "Stretch the whole crop with OpenCV: first shrink each side that is too long with INTER_AREA, "
     "then grow each side that is too short with INTER_LINEAR."
@@ -51,6 +59,8 @@ def write_triton_model(model: ModelFolder, repository: Path, engine_path: Path |
         attributes=len(spec.attributes),
         **tensor,
     )
+    if not engine_path:
+        config += _CUDA_OPTIONS
     parameters = {
         "attributes": spec.attributes,
         "groups": spec.groups,
