@@ -169,7 +169,7 @@ def test_a_node_that_does_not_share_the_disk_writes_nothing(environment, tmp_pat
         ("--ray {closed} -o x.parquet --boxes boxes.csv", "crops only"),
         ("--ray {closed} -o x.parquet --restart", "replaces nothing"),
         ("--ray {closed} -o x.parquet --threshold hatt=0.5", "no attribute named"),
-        ("--ray {closed} -o x.parquet --threads 0", "at least 1"),
+        ("--ray {closed} -o x.parquet --threads 0", "--threads"),
         ("--ray {closed} -o x.parquet", "No Ray cluster answers"),
         ("--ray local -o x.parquet", "starts no cluster"),
         ("--ray ray://{closed} -o x.parquet", "takes no URL"),

@@ -1,5 +1,6 @@
 """The job's parts on their own, without a cluster."""
 
+import socket
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -9,8 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 from support import PEOPLE
 
-from dropnet import __version__
-from dropnet.cluster import driver
+from dropnet import DropnetError, __version__
+from dropnet.cluster import connection, driver
 from dropnet.cluster.inputs import Inputs
 from dropnet.cluster.worker import PartTagger, Setup
 from dropnet.outputs.parquet_folder import ParquetFolder, part_name
@@ -75,6 +76,22 @@ def test_a_cluster_that_was_given_no_gpu_uses_none(tagger, monkeypatch):
     job = driver.ClusterJob(Inputs([]), None, tagger.model, "f1", {}, "auto", "auto", None)
     setup = job._setup()
     assert (setup.device, setup.threads) == ("cpu", 1)
+
+
+def test_auto_does_not_wait_for_a_cluster_that_has_gone(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    monkeypatch.setattr("ray._private.services.find_gcs_addresses", frozenset)
+    monkeypatch.setattr(connection.ray, "init", Mock(side_effect=AssertionError))
+    with pytest.raises(DropnetError, match="Cannot join"), connection.connected("auto"):
+        pass
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        (tmp_path / "ray").mkdir()
+        (tmp_path / "ray/ray_current_cluster").write_text(address)
+        with pytest.raises(DropnetError, match=f"at {address}"), connection.connected("auto"):
+            pass
 
 
 def test_ray_does_not_copy_the_current_folder_under_uv_run(monkeypatch):

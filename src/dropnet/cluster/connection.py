@@ -1,13 +1,13 @@
 """Joins a Ray cluster that is running, and tells what it has room for."""
 
 import logging
-import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from urllib.parse import urlsplit
 
 import ray
+from ray._private.services import get_ray_address_from_environment
 from ray.data.exceptions import ExecutionTimeoutError
 from ray.exceptions import RayError, RayTaskError
 
@@ -21,11 +21,10 @@ _ADVICE = "Run dropnet on a node of a running cluster, with --ray auto or the he
 @contextmanager
 def connected(address: str) -> Iterator[None]:
     """Never starts a cluster: Ray's head asks cloud metadata servers where it is."""
-    if address == "auto":
-        address = os.environ.get("RAY_ADDRESS") or address
-    if address != "auto":
-        _check_listening(address)
     try:
+        if address == "auto":  # This may come from a file that a dead cluster has left behind.
+            address = get_ray_address_from_environment(address, None)
+        _check_listening(address)
         ray.init(address, logging_level=logging.CRITICAL, log_to_driver=False)
     except (ConnectionError, RuntimeError, ValueError, RayError) as error:
         raise DropnetError(f"Cannot join the Ray cluster: {error}\n{_ADVICE}") from error

@@ -39,8 +39,6 @@ class ClusterJob:
     def run(
         self, address: str, log: Callable[[str], None], on_progress: Callable[[int, int], None]
     ) -> Tally:
-        if self.threads is not None and self.threads < 1:
-            raise DropnetError(f"threads must be at least 1, not {self.threads}.")
         rule = DecisionRule.choose(self.model.spec, self.thresholds, self.overrides)
         self.output.check_writable()
         paths = iter(self.inputs)
