@@ -4,12 +4,14 @@ import os
 import socket
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 from support import PEOPLE, dropnet
 
 from dropnet import DropnetError
 from dropnet.serve.served_models import ServedModels
+from dropnet.serve.server import run_server
 from dropnet.serve.settings import Settings
 
 
@@ -53,6 +55,14 @@ def test_a_port_in_use_is_named(service):
     done = dropnet("serve", "--port", service.port)
     assert done.returncode == 2
     assert f"port {service.port}: Address already in use" in done.stderr
+
+
+def test_a_failure_inside_uvicorns_start_is_the_commands_error(monkeypatch):
+    monkeypatch.setattr("signal.signal", Mock())
+    monkeypatch.setattr("uvicorn.Config.configure_logging", Mock())
+    monkeypatch.setattr("dropnet.serve.batcher.Batcher.start", Mock(side_effect=RuntimeError))
+    with pytest.raises(DropnetError, match="did not start"):
+        run_server(Settings(models=("face",), device="cpu"), "127.0.0.1", 0, print)
 
 
 def test_two_models_cannot_share_a_name(model_copy):

@@ -103,9 +103,15 @@ def test_a_head_that_trickles_in_is_dropped(start, first):
     service.wait_for(trickle)
 
 
-def test_an_endless_head_is_refused(start):
-    connection = start().connect(b"GET /livez HTTP/1.1\r\nLong: " + b"a" * 2**16)
-    assert answer_on(connection) == (431, "head_too_large")
+def test_a_head_that_is_too_long_or_is_no_http_is_refused_in_json(start):
+    service, long = start(), b"a" * 2**16
+    for head, refusal in [
+        (b"GET /livez HTTP/1.1\r\nEndless: " + long, (431, "head_too_large")),
+        (b"GET /livez HTTP/1.1\r\nWhole: " + long + b"\r\n\r\n", (431, "head_too_large")),
+        (b"GET /livez?" + long + b" HTTP/1.1\r\n\r\n", (431, "head_too_large")),
+        (b"GET /v1/models/my model HTTP/1.1\r\n\r\n", (400, "invalid_http")),
+    ]:
+        assert answer_on(service.connect(head)) == refusal
 
 
 def test_a_client_that_does_not_read_is_dropped(start):

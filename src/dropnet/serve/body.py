@@ -74,15 +74,15 @@ class Body:
 
     async def json(self, kind: type[Document], other_strings: int) -> Document:
         """`other_strings` is how many strings the document may have besides its images."""
-        text, quotes, lists = bytearray(), 0, 0
+        text, quotes, lists, uploads = bytearray(), 0, 0, Uploads(self._limits)
         async for chunk in self._chunks():
             text += chunk
             # Base64 has no quotes, so these count the images before any is parsed. The slack
             # lets a stray field be named by the parser.
             quotes += chunk.count(b'"')
-            Uploads(self._limits).check_count(quotes // 2 - other_strings - 16)
+            uploads.check_count(quotes // 2 - other_strings - 16)
             lists += chunk.count(b"[")
-            Uploads(self._limits).check_boxes(lists - self._limits.max_images - 16)
+            uploads.check_boxes(lists - self._limits.max_images - 16)
         start = len(codecs.BOM_UTF8) if text.startswith(codecs.BOM_UTF8) else 0
         try:
             return msgspec.json.decode(memoryview(text)[start:], type=kind)

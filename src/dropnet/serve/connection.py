@@ -44,16 +44,22 @@ class LimitedConnection(HttpToolsProtocol):
             self._deadline.cancel()
 
     def data_received(self, data: bytes) -> None:
-        self._bytes_outside_body += len(data)
-        super().data_received(data)
-        if len(self.pipeline) > _MOST_PIPELINED:
-            self.transport.abort()
-        elif self._bytes_outside_body > MAX_HEAD_BYTES and not self.transport.is_closing():
-            message = f"The URL and headers are over {MAX_HEAD_BYTES:,} bytes."
-            answer = self._refuse(Refusal("head_too_large", message))
-            headers = b"".join(b"%s: %s\r\n" % header for header in answer.raw_headers)
-            self.transport.write(STATUS_LINE[answer.status_code] + headers + b"\r\n" + answer.body)
-            self.transport.close()
+        """In parts, since one read may hold the whole of a head that is too long."""
+        while data and not self.transport.is_closing():
+            room = MAX_HEAD_BYTES - self._bytes_outside_body
+            if not room:
+                message = f"The URL and headers are over {MAX_HEAD_BYTES:,} bytes."
+                return self._close_with(Refusal("head_too_large", message))
+            part, data = data[:room], data[room:]
+            self._bytes_outside_body += len(part)
+            super().data_received(part)
+            if len(self.pipeline) > _MOST_PIPELINED:
+                self.transport.abort()
+
+    def send_400_response(self, msg: str) -> None:
+        """uvicorn's own is plain text."""
+        message = "This is not valid HTTP. Use http://, and percent-encode the URL."
+        self._close_with(Refusal("invalid_http", message))
 
     def on_headers_complete(self) -> None:
         if self._declining.is_at_offer():
@@ -85,6 +91,13 @@ class LimitedConnection(HttpToolsProtocol):
     def resume_writing(self) -> None:
         super().resume_writing()
         self._keep_deadline()
+
+    def _close_with(self, refusal: Refusal) -> None:
+        answer = self._refuse(refusal)
+        answer.headers["Connection"] = "close"
+        headers = b"".join(b"%s: %s\r\n" % header for header in answer.raw_headers)
+        self.transport.write(STATUS_LINE[answer.status_code] + headers + b"\r\n" + answer.body)
+        self.transport.close()
 
     def _keep_deadline(self) -> None:
         """It runs unless a request is being handled. Bytes that trickle in do not extend it."""

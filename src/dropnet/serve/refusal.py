@@ -6,6 +6,7 @@ from dropnet.serve.documents import DocumentResponse, Refused
 STATUS = {
     "invalid_body": 400,
     "invalid_boxes": 400,
+    "invalid_http": 400,
     "invalid_option": 400,
     "no_images": 400,
     "invalid_api_key": 401,
@@ -30,7 +31,6 @@ STATUS = {
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     408: {"Connection": "close"},
-    431: {"Connection": "close"},
     503: {"Retry-After": "1"},
 }
 _LONGEST_MESSAGE = 1000  # Some quote the request.

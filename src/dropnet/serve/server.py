@@ -3,6 +3,7 @@
 import signal
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 
 import uvicorn
 
@@ -10,8 +11,6 @@ from dropnet.errors import DropnetError
 from dropnet.serve.access import HOW_TO_OPEN, is_loopback
 from dropnet.serve.service import create_service
 from dropnet.serve.settings import Settings
-
-_BACKLOG = 2048
 
 
 def run_server(settings: Settings, host: str, port: int, log: Callable[[str], None]) -> None:
@@ -25,7 +24,6 @@ def run_server(settings: Settings, host: str, port: int, log: Callable[[str], No
 
     config = uvicorn.Config(
         app,
-        backlog=_BACKLOG,
         lifespan="on",
         log_level="warning",
         access_log=False,
@@ -39,7 +37,8 @@ def run_server(settings: Settings, host: str, port: int, log: Callable[[str], No
     with _listen(host, port) as listener:
         address, port = listener.getsockname()[:2]
         log(f"Listening on http://{f'[{address}]' if ':' in address else address}:{port}")
-        server.run([listener])
+        with suppress(SystemExit):  # uvicorn's own status for a failed start is 3.
+            server.run([listener])
     if not server.started:
         raise DropnetError("The service did not start. The cause is above.")
 
@@ -47,8 +46,8 @@ def run_server(settings: Settings, host: str, port: int, log: Callable[[str], No
 def _listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
+        listener = socket.create_server((host, port), family=family)
     except OSError as error:
         raise DropnetError(f"Cannot listen on {host}, port {port}: {error.strerror}") from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Only uvloop would set it.
     return listener

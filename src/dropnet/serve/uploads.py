@@ -4,9 +4,10 @@ import asyncio
 import base64
 import binascii
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from dropnet.boxes import Box, as_boxes
 from dropnet.errors import ImageError
@@ -14,6 +15,8 @@ from dropnet.images import MAX_PIXELS, count_pixels, too_many_pixels
 from dropnet.results import Reason
 from dropnet.serve.refusal import Refusal
 from dropnet.serve.settings import Limits
+
+Sent = TypeVar("Sent")
 
 # Reading a header takes microseconds, but a damaged one may be scanned to the end of its file.
 _MOST_BYTES_ON_THE_LOOP = 16 * 2**10
@@ -42,18 +45,10 @@ class Uploads:
 
     async def add_files(self, files: Sequence[tuple[str, bytes]]) -> None:
         """`files` holds names, which may be empty, and contents."""
-        self.check_count(len(self.images) + len(files))
-        if sum(len(content) for _, content in files) <= _MOST_BYTES_ON_THE_LOOP:
-            self._add_files(files)
-        else:
-            await asyncio.to_thread(self._add_files, files)
+        await self._add(self._add_files, files, sum(len(content) for _, content in files))
 
     async def add_base64(self, texts: Sequence[str]) -> None:
-        self.check_count(len(self.images) + len(texts))
-        if sum(map(len, texts)) <= _MOST_BYTES_ON_THE_LOOP:
-            self._add_base64(texts)
-        else:
-            await asyncio.to_thread(self._add_base64, texts)
+        await self._add(self._add_base64, texts, sum(map(len, texts)))
 
     def add_boxes(self, lists: Sequence[Sequence[Sequence[float]]] | None) -> None:
         """One list for each image. A box's pixels count like an image's, since they are read."""
@@ -105,6 +100,15 @@ class Uploads:
 
     def _next_source(self) -> str:
         return f"images[{len(self.images)}]"
+
+    async def _add(
+        self, add: Callable[[Sequence[Sent]], None], sent: Sequence[Sent], size: int
+    ) -> None:
+        self.check_count(len(self.images) + len(sent))
+        if size <= _MOST_BYTES_ON_THE_LOOP:
+            add(sent)
+        else:
+            await asyncio.to_thread(add, sent)
 
     def _add_files(self, files: Sequence[tuple[str, bytes]]) -> None:
         for name, content in files:
