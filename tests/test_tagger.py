@@ -185,3 +185,8 @@ def test_a_blank_picture_gets_no_tags_even_with_a_little_grain(tiny_model, colou
     [result] = Tagger(tiny_model).tag([(grain + colour).clip(0, 255).astype(np.uint8)])
     assert (result.tags, result.withheld.code) == ([], "not_a_crop")
     assert "blank" in result.withheld.message and "--detect" in result.withheld.message
+
+
+def test_a_mistyped_choice_gets_all_of_a_short_list():
+    with pytest.raises(DropnetError, match=r"Known: .*cuda"):
+        Tagger("pedestrian", device="gpu")

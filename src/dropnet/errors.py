@@ -4,6 +4,8 @@ import difflib
 from collections.abc import Iterable
 from pathlib import Path
 
+_SHORT_LIST = 6
+
 
 class DropnetError(Exception):
     """A job cannot start or go on. The message says what is wrong, where, and what to do."""
@@ -31,9 +33,16 @@ def being_written(output: Path) -> DropnetError:
     )
 
 
+def no_images(places: Iterable[object], other_files: int) -> DropnetError:
+    named = ", ".join(map(str, places))
+    return DropnetError(f"There are no images in {named} (other files: {other_files:,}).")
+
+
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> DropnetError:
     """The error for a mistyped name, with the nearest ones."""
     known = list(known)
     nearest = difflib.get_close_matches(name.lower(), known, n=3)
-    advice = f"Did you mean {' or '.join(nearest)}?" if nearest else f"Known: {', '.join(known)}."
+    advice = f"Did you mean {' or '.join(nearest)}?" if nearest else ""
+    if not nearest or len(known) <= _SHORT_LIST:  # The nearest to "gpu" is "cpu".
+        advice = f"{advice} Known: {', '.join(known)}.".lstrip()
     return DropnetError(f"There is no {kind} named {name!r}. {advice}")

@@ -449,3 +449,10 @@ def test_a_folders_tables_may_share_no_image_or_person(tmp_path, part, row, mess
     tables(tmp_path, "image,identity,hat", **{part: row})
     with pytest.raises(DropnetError, match=f"(?i){part}.csv.* share {message}"):
         read_data_set(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["labels.xls", "labels.ODS"])
+def test_other_workbooks_are_refused_with_the_way_out(tmp_path, name):
+    (tmp_path / name).write_bytes(b"\xd0\xcf\x11\xe0")
+    with pytest.raises(DropnetError, match=r"does not read .* as \.xlsx"):
+        read_data_set(tmp_path / name)

@@ -8,7 +8,7 @@ from typer import Argument, Exit, Option
 from dropnet.cli import scene_options
 from dropnet.cli.console import console, log, print_bytes, printable, progress_bar, table
 from dropnet.cli.options import Device, Model, Overrides, Precision, Threads, ThresholdSet
-from dropnet.errors import DropnetError
+from dropnet.errors import DropnetError, no_images
 
 if TYPE_CHECKING:
     from dropnet.folder_tagging import Tally
@@ -82,7 +82,7 @@ def tag(
         threads=threads,
     )
     if next(iter(images), None) is None:
-        raise DropnetError(f"There are no images there (other files: {images.skipped:,}).")
+        raise no_images(images.paths, images.skipped)
     job = scenes.job(tagger, images)
     log(f"{tagger.model.name}: {tagger.precision} on {tagger.device}, {thresholds} thresholds")
     started = time.monotonic()

@@ -14,7 +14,7 @@ from dropnet import __version__
 from dropnet.cluster.connection import connected, cores_per_gpu, room_for_workers
 from dropnet.cluster.inputs import Inputs
 from dropnet.cluster.worker import PartTagger, Setup, chosen_runner
-from dropnet.errors import DropnetError
+from dropnet.errors import DropnetError, no_images
 from dropnet.files import sha256
 from dropnet.folder_tagging import Tally
 from dropnet.model_folder import SPEC_FILE, ModelFolder
@@ -43,7 +43,7 @@ class ClusterJob:
         self.output.check_writable()
         paths = iter(self.inputs)
         if (first := next(paths, None)) is None:
-            raise DropnetError(f"There are no images there (other files: {self.inputs.skipped:,}).")
+            raise no_images(self.inputs.paths, self.inputs.skipped)
         with connected(address):
             setup = self._setup()
             log(

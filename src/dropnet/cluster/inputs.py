@@ -24,6 +24,7 @@ class Inputs:
     """Yields each image's path or URL once, by the rules of `ImageWalk`."""
 
     def __init__(self, paths: Sequence[str]) -> None:
+        self.paths = paths
         self._local = ImageWalk([Path(path) for path in paths if not is_url(path)])
         remote = dict.fromkeys(S3Path.parse(path) for path in paths if is_url(path))
         self._objects = dict.fromkeys(str(path) for path in remote if path.is_object())

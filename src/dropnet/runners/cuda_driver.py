@@ -27,7 +27,9 @@ class Gpu:
         try:
             self.call("cuInit", 0)
         except (RuntimeError, DropnetError) as error:  # RuntimeError: there is no driver.
-            raise DropnetError(f"There is no usable NVIDIA GPU: {error}") from error
+            raise DropnetError(
+                f"There is no usable NVIDIA GPU: {str(error).rstrip('.')}. Check nvidia-smi."
+            ) from error
         device = self.call("cuDeviceGet", 0)
         attributes = self.driver.CUdevice_attribute
         major = attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR

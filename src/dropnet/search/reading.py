@@ -15,6 +15,10 @@ def read_blocks(path: Path, names: Sequence[str]) -> Iterator[Block]:
             f"There is no {path}, only its progress file. Parquet appears when the job ends: "
             "wait for dropnet tag, or repeat its command."
         )
+    if not path.exists() or (path.is_dir() and path.suffix.lower() != ".parquet"):
+        raise DropnetError(
+            f"There is no file {path}. Give a result file of dropnet tag -o, then the attributes."
+        )
     match path.suffix.lower():
         case ".csv" | ".tsv":
             from dropnet.search.csv_blocks import read

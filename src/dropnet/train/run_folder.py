@@ -68,7 +68,9 @@ class Samples:
 
 def read_run(folder: Path) -> Run:
     if not (folder / RUN_FILE).is_file():
-        raise DropnetError(f"{folder} is not a run folder: it has no {RUN_FILE}.")
+        raise DropnetError(
+            f"{folder} is not a run folder: it has no {RUN_FILE}. Give the --out of dropnet train."
+        )
     return read_document(folder / RUN_FILE, Run, FORMAT_VERSION)
 
 

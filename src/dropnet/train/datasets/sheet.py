@@ -3,8 +3,11 @@
 import csv
 import io
 import re
+import sys
+import zipfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import reduce
 from itertools import islice
 from pathlib import Path
 
@@ -22,6 +25,9 @@ from dropnet.images import SUFFIXES
 
 SOURCE_MARK = "# data"  # starts a row that credits a data set
 WORKBOOKS = (".xlsx", ".xlsm")
+_OTHER_WORKBOOKS = (".xls", ".xlsb", ".ods", ".numbers")
+# Python 3.10 has an older calamine, which always loads them.
+_MERGED_CELLS = {"load_merged_cells": True} if sys.version_info >= (3, 11) else {}
 _SEPARATORS = "\t;,| "
 _SAMPLE_ROWS = 200
 _MOST_CELLS = 100_000_000  # Calamine's own limit, which it counts from the first filled cell.
@@ -51,6 +57,8 @@ def as_text(cell: str) -> str:
 
 def read_rows(path: Path) -> list[Row]:
     """The rows that hold something. Of a workbook, those of the sheet that names images."""
+    if path.suffix.lower() in _OTHER_WORKBOOKS:
+        raise DropnetError(f"dropnet does not read {path.suffix} files. Save {path} as .xlsx.")
     return _workbook_rows(path) if path.suffix.lower() in WORKBOOKS else _text_rows(path)
 
 
@@ -91,10 +99,10 @@ def _text_rows(path: Path) -> list[Row]:
 def _workbook_rows(path: Path) -> list[Row]:
     try:
         with CalamineWorkbook.from_path(path) as book:
+            if sys.version_info < (3, 11):
+                _check_stated_sizes(path)
             sheets = {
-                about.name: list(
-                    _sheet_rows(book.get_sheet_by_name(about.name, load_merged_cells=True))
-                )
+                about.name: list(_sheet_rows(book.get_sheet_by_name(about.name, **_MERGED_CELLS)))
                 for about in book.sheets_metadata
                 if about.visible == SheetVisibleEnum.Visible
                 and about.typ == SheetTypeEnum.WorkSheet
@@ -110,6 +118,20 @@ def _workbook_rows(path: Path) -> list[Row]:
             "save each as a file and repeat --data."
         )
     return next(iter(tables.values()), [])
+
+
+def _check_stated_sizes(path: Path) -> None:
+    """The calamine of Python 3.10 has no limit, and aborts if a sheet does not fit in memory."""
+    with zipfile.ZipFile(path) as archive:
+        for name in archive.namelist():
+            with archive.open(name) as part:
+                last = re.search(rb'<dimension ref="\w+:([A-Z]+)(\d+)"', part.read(4096))
+            if last and _column_number(last[1]) * int(last[2]) > _MOST_CELLS:
+                raise CalamineError(f"a sheet spans over {_MOST_CELLS:,} cells")
+
+
+def _column_number(letters: bytes) -> int:
+    return reduce(lambda number, letter: 26 * number + letter - ord("A") + 1, letters, 0)
 
 
 def _sheet_rows(sheet: CalamineSheet) -> Iterator[Row]:
