@@ -143,7 +143,7 @@ def test_every_loss_learns_the_figures(figures, tmp_path, loss):
 
 def test_flipped_labels_are_found_and_not_learned(figures, tmp_path):
     draws = np.random.default_rng(0)
-    truth = draws.random((800, 2)) < 0.5
+    truth = draws.random((2400, 2)) < 0.5  # With a third of these, the seed decides the outcome.
     labels = truth ^ (draws.random(truth.shape) < 0.2)
     # Some crops show more than others, as real ones do.
     shades = (128 + 30 * draws.normal(3 * truth - 1.5)).clip(0, 255).astype(int)
@@ -152,7 +152,8 @@ def test_flipped_labels_are_found_and_not_learned(figures, tmp_path):
         Image.new("RGB", (32, 32), (red, green, 128)).save(tmp_path / f"{row}.png")
         lines.append(f"{row}.png,{labels[row, 0]},{labels[row, 1]}")
     (tmp_path / "labels.csv").write_text("\n".join(lines))
-    shutil.copy(figures.with_name("recipe.toml"), tmp_path)
+    recipe = figures.with_name("recipe.toml").read_text()
+    (tmp_path / "recipe.toml").write_text(recipe.replace("batch_size = 16", "batch_size = 64"))
     history = run(tmp_path / "labels.csv", tmp_path / "run").outcome.history
     evidence = read_evidence(tmp_path / "run")
     flips = (labels != truth)[[int(path.stem) for path in evidence.paths]]
