@@ -147,6 +147,11 @@ def test_a_workers_refusal_reaches_the_user_in_plain_words(cluster, tmp_path):
     assert not (tmp_path / "x.parquet").exists()
 
 
+def test_find_says_what_it_reads_on_s3():
+    done = dropnet("find", "s3://bucket/tags.csv")
+    assert (done.returncode, "only the NAME.parquet" in done.stderr) == (2, True)
+
+
 def test_a_node_that_does_not_share_the_disk_writes_nothing(environment, tmp_path):
     from dropnet.cluster.worker import PartTagger, Setup
 

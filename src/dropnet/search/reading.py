@@ -6,10 +6,26 @@ from pathlib import Path
 from dropnet.errors import DropnetError
 from dropnet.outputs.ledger import ledger_path
 from dropnet.search.block import Block
+from dropnet.stores import is_url
 
 
 def read_blocks(path: Path, names: Sequence[str]) -> Iterator[Block]:
     """`names` are the attributes whose tags and scores are needed."""
+    if not is_url(str(path)):
+        _check_is_there(path)
+    elif path.suffix.lower() != ".parquet":
+        raise DropnetError("On S3, find reads only the NAME.parquet that dropnet tag --ray wrote.")
+    match path.suffix.lower():
+        case ".csv" | ".tsv":
+            from dropnet.search.csv_blocks import read
+        case ".parquet":
+            from dropnet.search.parquet_blocks import read
+        case _:  # What `dropnet tag` printed may have been saved under any name.
+            from dropnet.search.json_blocks import read
+    return read(path, names)
+
+
+def _check_is_there(path: Path) -> None:
     if not path.exists() and ledger_path(path).exists():
         raise DropnetError(
             f"There is no {path}, only its progress file. Parquet appears when the job ends: "
@@ -19,11 +35,3 @@ def read_blocks(path: Path, names: Sequence[str]) -> Iterator[Block]:
         raise DropnetError(
             f"There is no file {path}. Give a result file of dropnet tag -o, then the attributes."
         )
-    match path.suffix.lower():
-        case ".csv" | ".tsv":
-            from dropnet.search.csv_blocks import read
-        case ".parquet":
-            from dropnet.search.parquet_blocks import read
-        case _:  # What `dropnet tag` printed may have been saved under any name.
-            from dropnet.search.json_blocks import read
-    return read(path, names)
