@@ -2,7 +2,13 @@ import numpy as np
 import pytest
 from scipy.special import expit, logit
 
-from dropnet.calibration import Calibration, fit_calibration, fit_thresholds, positive_rates
+from dropnet.calibration import (
+    Calibration,
+    fit_calibration,
+    fit_thresholds,
+    positive_rates,
+    sparing,
+)
 
 
 def world(crops, priors, seed=0):
@@ -10,6 +16,18 @@ def world(crops, priors, seed=0):
     rng = np.random.default_rng(seed)
     labels = (rng.random((crops, len(priors))) < priors).astype(np.float32)
     return labels, 2 * rng.normal(2 * labels - 1) + logit(priors)
+
+
+def test_sparing_thresholds_keep_a_hard_attribute_off_most_crops():
+    labels, true = world(4000, [0.3, 0.3, 0.95, 0.3])
+    true[:, 0] = np.random.default_rng(1).normal(logit(0.3), 0.3, 4000)  # It tells nothing.
+    scores = expit(true)
+    labels[:, 3] = np.nan
+    best = fit_thresholds(scores, labels, np.arange(4000), positive_rates(labels))["f1"]
+    raised = sparing(best, scores, labels, 1.2)
+    assert (scores[:, 0] >= best[0]).sum() > 1.3 * labels[:, 0].sum()
+    assert (scores[:, 0] >= raised[0]).sum() == pytest.approx(1.2 * labels[:, 0].sum(), abs=3)
+    assert raised[1:] == best[1:]
 
 
 def test_calibration_undoes_overconfidence():

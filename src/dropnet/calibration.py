@@ -21,7 +21,7 @@ _MIN_SLOPE = 0.05  # Calibration never reverses the order of scores.
 _PEOPLE_FOR_HALF_TRUST = 50
 _GRID = np.linspace(-9, 9, 361)  # Candidate thresholds, as logits.
 _SMOOTHING = 0.4  # In logits. A metric's sharp peaks are noise.
-_FLOOR_MARGIN = 0.5
+_FLOOR_MARGIN = 0.1
 
 
 class Calibration(Struct, frozen=True):
@@ -102,6 +102,21 @@ def fit_thresholds(
         thresholds = _sigmoid(line + trust * (own - line))
         fitted[name] = np.round(thresholds, SCORE_DECIMALS).tolist()
     return fitted
+
+
+def sparing(thresholds: list[float], scores: Scores, labels: Labels, most: float) -> list[float]:
+    """Raised where they give over `most` tags for each positive label.
+
+    For an attribute that the network can barely see, the best F1 comes from tagging most crops.
+    """
+    raised = []
+    for threshold, column, truth in zip(thresholds, scores.T, labels.T, strict=True):
+        known = ~np.isnan(truth)
+        allowed = most * truth[known].sum()
+        if 1 <= allowed < known.sum():
+            threshold = max(threshold, float(np.quantile(column[known], 1 - allowed / known.sum())))
+        raised.append(round(threshold, SCORE_DECIMALS))
+    return raised
 
 
 def fit_crop_floor(scores: Scores) -> float:

@@ -56,7 +56,16 @@ def test_the_strongest_changes_keep_a_colour_its_hue(colour):
     crops = np.full((200, 32, 16, 3), colour, np.uint8)
     worse = degrade(crops, 1, np.random.default_rng(0))
     assert (worse != crops).any(axis=(1, 2, 3)).mean() > 0.3
-    settings = Augmentation(erase=0, reframe=1, cast=0.06, light=0.2)
+    settings = Augmentation(erase=0, reframe=1, cast=0.06, light=0.2, roughen=1)
     means = augment(as_pixels(torch.from_numpy(worse)), settings).mean(dim=(2, 3)).numpy()
     hues = cv2.cvtColor(np.float32([[colour, *means]]), cv2.COLOR_RGB2HSV)[0, :, 0]
     assert np.abs((hues[1:] - hues[0] + 180) % 360 - 180).max() < 15
+
+
+def test_roughening_adds_fine_detail_to_its_share_of_the_crops():
+    torch.manual_seed(0)
+    pixels = torch.full((200, 3, 32, 16), 120.0)
+    settings = Augmentation(light=0, erase=0, roughen=0.25)
+    grain = augment(pixels, settings).std(dim=(1, 2, 3))
+    assert (grain > 1e-3).sum() == 50
+    assert grain.max() > 10

@@ -9,6 +9,8 @@ from torch.nn import functional
 from dropnet.train.recipe import Augmentation
 
 _REFRAMING = 2.5  # times the usual zoom and sideways shift: a very tight box, or a very loose one
+_MOST_SHARPENING = 2.5
+_MOST_GRAIN = 14  # as a standard deviation, of 255
 
 
 def augment(pixels: Tensor, settings: Augmentation) -> Tensor:
@@ -19,6 +21,8 @@ def augment(pixels: Tensor, settings: Augmentation) -> Tensor:
     if settings.cast:
         gains = torch.stack([1 + _spread(pixels, settings.cast) for _ in "RGB"], dim=1)
         pixels = (pixels * gains.view(-1, 3, 1, 1)).clamp(0, 255)
+    if settings.roughen:
+        pixels = _roughen(pixels, settings.roughen)
     if settings.erase:
         pixels = _erase(pixels, settings.erase)
     return pixels
@@ -55,6 +59,18 @@ def _relight(pixels: Tensor, limit: float) -> Tensor:
     brightness, contrast = (1 + _spread(pixels, limit).view(-1, 1, 1, 1) for _ in range(2))
     mean = pixels.mean(dim=(1, 2, 3), keepdim=True)
     return (pixels * (contrast * brightness) + mean * (1 - contrast) * brightness).clamp(0, 255)
+
+
+def _roughen(pixels: Tensor, share: float) -> Tensor:
+    """Sharpens and adds grain. Moving smooths every crop, so a crisp one would look foreign."""
+    rows = torch.randperm(len(pixels), device=pixels.device)[: math.ceil(share * len(pixels))]
+    some = pixels[rows]
+    sharpening, grain = (
+        _spread(some, most).abs().view(-1, 1, 1, 1) for most in (_MOST_SHARPENING, _MOST_GRAIN)
+    )
+    detail = some - functional.avg_pool2d(some, 3, 1, 1, count_include_pad=False)
+    rough = some + sharpening * detail + grain * torch.randn_like(some)
+    return pixels.index_put((rows,), rough.clamp(0, 255))
 
 
 def _erase(pixels: Tensor, share: float) -> Tensor:

@@ -6,7 +6,13 @@ import numpy as np
 from msgspec.structs import replace
 from rich.progress import Progress
 
-from dropnet.calibration import fit_calibration, fit_crop_floor, fit_thresholds, positive_rates
+from dropnet.calibration import (
+    fit_calibration,
+    fit_crop_floor,
+    fit_thresholds,
+    positive_rates,
+    sparing,
+)
 from dropnet.evaluation import evaluate
 from dropnet.metrics import METRIC_TITLES, percent_text
 from dropnet.thresholds import rules_by_set
@@ -46,6 +52,8 @@ def finish(
     calibration = upright.after_shift(log_odds(state, np.zeros_like(unseen[:1]))[0])
     scores = calibration.scores(unseen)
     fitted = fit_thresholds(scores, truth, validation.people, positive_rates(judged[0].truth))
+    if most := run.recipe.tags_per_positive:
+        fitted["f1"] = sparing(fitted["f1"], scores, truth, most)
     thresholds = {key: dict(zip(names, values, strict=True)) for key, values in fitted.items()}
     floor = fit_crop_floor(scores) if run.others_sha256 else 0
     kept_epoch = int(state.tallies.kept_epoch)

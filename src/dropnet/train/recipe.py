@@ -61,6 +61,7 @@ class Augmentation(_Section, frozen=True):
     light: Annotated[float, Meta(ge=0, le=0.9)] = 0.15
     cast: Annotated[float, Meta(ge=0, le=0.2)] = 0
     degrade: Probability = 0
+    roughen: Probability = 0
     erase: Probability = 0.25
     noise: Probability = 0.15
 
@@ -92,6 +93,7 @@ class Recipe(_Section, frozen=True):
     bfloat16: bool = False  # On a CPU. CUDA always has mixed precision.
     dropout: Annotated[float, Meta(ge=0, lt=1)] = 0.2
     validation_share: Share = 0.1
+    tags_per_positive: Positive | None = None  # The most, under `f1`. None: no limit
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
     loss: Loss = Loss()
     optimiser: Optimiser = Optimiser()
