@@ -187,6 +187,19 @@ def test_a_blank_picture_gets_no_tags_even_with_a_little_grain(tiny_model, colou
     assert "blank" in result.withheld.message and "--detect" in result.withheld.message
 
 
+@pytest.mark.parametrize(
+    ("width", "top_score", "withheld"),
+    [(64, 0.07, True), (64, 0.09, False), (83, 0.09, False), (84, 0.39, True), (200, 0.41, False)],
+)
+def test_a_wide_picture_needs_five_times_the_crop_floor(model_copy, width, top_score, withheld):
+    spec = model_copy / "spec.json"
+    spec.write_text(json.dumps(json.loads(spec.read_text()) | {"crop_floor": 0.08}))
+    tagger = Tagger(model_copy)
+    tagger.runner = lambda crops: np.full((len(crops), len(tagger.attributes)), top_score)
+    [result] = tagger.tag([np.random.default_rng(0).integers(0, 256, (128, width, 3), np.uint8)])
+    assert bool(result.withheld) == withheld
+
+
 def test_a_mistyped_choice_gets_all_of_a_short_list():
     with pytest.raises(DropnetError, match=r"Known: .*cuda"):
         Tagger("pedestrian", device="gpu")

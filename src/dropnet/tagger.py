@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 MIN_SIDE = 12
 _LEAST_CONTRAST = 2  # a standard deviation, in levels of 255
+_WIDE = 1.3  # times the input's width for its height
 _BATCHES_AHEAD = 12  # Keeps a thread busy while the reader of the results waits for the disk.
 
 
@@ -40,6 +41,7 @@ class Prepared:
     withheld: Reason | None = None
     error: Reason | None = None
     box: Box | None = None
+    wide: bool = False  # The resized crop no longer shows it.
 
 
 class Tagger:
@@ -178,15 +180,17 @@ class Tagger:
 
     def withheld(self, item: Prepared, top_score: float) -> Reason | None:
         """Why a readable image gets no tags, if it gets none."""
-        if item.withheld or top_score >= self.model.spec.crop_floor:
+        if item.withheld or top_score >= self.model.spec.floor_for(item.wide):
             return item.withheld
         return _not_a_crop(
             f"It does not look like one {self.model.spec.subject or 'crop'}", item.box
         )
 
     def _prepare_crop(self, source: str, pixels: Pixels, box: Box | None = None) -> Prepared:
-        crop = resize(pixels, self.model.spec.input_size)
-        return Prepared(source, crop, _too_small(pixels) or _blank(crop, box), box=box)
+        size = self.model.spec.input_size
+        crop = resize(pixels, size)
+        wide = pixels.shape[1] * size.height >= _WIDE * size.width * pixels.shape[0]
+        return Prepared(source, crop, _too_small(pixels) or _blank(crop, box), box=box, wide=wide)
 
     def _take(self, index: int, image: ImageInput, bgr: bool) -> tuple[str, ImageInput | Prepared]:
         """Names an image. What its owner may reuse or close after yielding it is read at once."""

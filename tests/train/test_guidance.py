@@ -150,7 +150,9 @@ def test_a_model_trained_with_other_pictures_turns_such_away(tmp_path):
 
     tagger = Tagger(tmp_path / "model")
     assert not any(result.withheld for result in tagger.tag([figure(*r, rng) for r in rows[:40]]))
-    away = [r for r in tagger.tag([patchwork(rng) for _ in range(40)]) if r.withheld]
+    assert sum(not r.tags for r in tagger.tag([patchwork(rng) for _ in range(40)])) >= 32
+    scenes = [patchwork(rng).repeat(2, axis=1) for _ in range(40)]
+    away = [result for result in tagger.tag(scenes) if result.withheld]
     assert len(away) >= 32
     assert away[0].tags == [] and len(away[0].scores) == 3
     assert away[0].withheld.code == "not_a_crop"

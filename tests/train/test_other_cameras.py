@@ -56,10 +56,18 @@ def test_the_strongest_changes_keep_a_colour_its_hue(colour):
     crops = np.full((200, 32, 16, 3), colour, np.uint8)
     worse = degrade(crops, 1, np.random.default_rng(0))
     assert (worse != crops).any(axis=(1, 2, 3)).mean() > 0.3
-    settings = Augmentation(erase=0, reframe=1, cast=0.06, light=0.2, roughen=1)
+    settings = Augmentation(erase=0, reframe=1, cast=0.06, light=0.2, roughen=1, dusk=0.5)
     means = augment(as_pixels(torch.from_numpy(worse)), settings).mean(dim=(2, 3)).numpy()
     hues = cv2.cvtColor(np.float32([[colour, *means]]), cv2.COLOR_RGB2HSV)[0, :, 0]
     assert np.abs((hues[1:] - hues[0] + 180) % 360 - 180).max() < 15
+
+
+def test_dusk_darkens_its_share_of_the_crops():
+    torch.manual_seed(0)
+    pixels = torch.full((200, 3, 32, 16), 200.0)
+    light = augment(pixels, Augmentation(light=0, erase=0, dusk=0.25)).mean(dim=(1, 2, 3))
+    assert (light < 145).sum() == 50 and (light > 199).sum() == 150
+    assert 45 < light.min() < 60
 
 
 def test_roughening_adds_fine_detail_to_its_share_of_the_crops():

@@ -11,6 +11,8 @@ from dropnet.train.recipe import Augmentation
 _REFRAMING = 2.5  # times the usual zoom and sideways shift: a very tight box, or a very loose one
 _MOST_SHARPENING = 2.5
 _MOST_GRAIN = 14  # as a standard deviation, of 255
+_DUSK_GAINS = (0.25, 0.7)
+_MOST_BLOTCHING = 9  # likewise, in each colour
 
 
 def augment(pixels: Tensor, settings: Augmentation) -> Tensor:
@@ -23,6 +25,8 @@ def augment(pixels: Tensor, settings: Augmentation) -> Tensor:
         pixels = (pixels * gains.view(-1, 3, 1, 1)).clamp(0, 255)
     if settings.roughen:
         pixels = _roughen(pixels, settings.roughen)
+    if settings.dusk:
+        pixels = _darken(pixels, settings.dusk)
     if settings.erase:
         pixels = _erase(pixels, settings.erase)
     return pixels
@@ -35,6 +39,10 @@ def _spread(pixels: Tensor, limit: float) -> Tensor:
 
 def _chosen(pixels: Tensor, share: float) -> Tensor:
     return _spread(pixels, 1).abs() < share
+
+
+def _rows(pixels: Tensor, share: float) -> Tensor:
+    return torch.randperm(len(pixels), device=pixels.device)[: math.ceil(share * len(pixels))]
 
 
 def _move(pixels: Tensor, settings: Augmentation) -> Tensor:
@@ -63,7 +71,7 @@ def _relight(pixels: Tensor, limit: float) -> Tensor:
 
 def _roughen(pixels: Tensor, share: float) -> Tensor:
     """Sharpens and adds grain. Moving smooths every crop, so a crisp one would look foreign."""
-    rows = torch.randperm(len(pixels), device=pixels.device)[: math.ceil(share * len(pixels))]
+    rows = _rows(pixels, share)
     some = pixels[rows]
     sharpening, grain = (
         _spread(some, most).abs().view(-1, 1, 1, 1) for most in (_MOST_SHARPENING, _MOST_GRAIN)
@@ -71,6 +79,17 @@ def _roughen(pixels: Tensor, share: float) -> Tensor:
     detail = some - functional.avg_pool2d(some, 3, 1, 1, count_include_pad=False)
     rough = some + sharpening * detail + grain * torch.randn_like(some)
     return pixels.index_put((rows,), rough.clamp(0, 255))
+
+
+def _darken(pixels: Tensor, share: float) -> Tensor:
+    """Darkens a whole crop, with the coloured blotches that a camera adds in poor light."""
+    rows = _rows(pixels, share)
+    some = pixels[rows]
+    gains = some.new_empty(len(some), 1, 1, 1).uniform_(*_DUSK_GAINS)
+    coarse = torch.randn_like(some[:, :, ::4, ::4])
+    coarse *= _spread(some, _MOST_BLOTCHING).view(-1, 1, 1, 1)
+    blotches = functional.interpolate(coarse, some.shape[2:], mode="bilinear")
+    return pixels.index_put((rows,), (some * gains + blotches).clamp(0, 255))
 
 
 def _erase(pixels: Tensor, share: float) -> Tensor:

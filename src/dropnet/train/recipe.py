@@ -62,6 +62,7 @@ class Augmentation(_Section, frozen=True):
     cast: Annotated[float, Meta(ge=0, le=0.2)] = 0
     degrade: Probability = 0
     roughen: Probability = 0
+    dusk: Probability = 0
     erase: Probability = 0.25
     noise: Probability = 0.15
 
