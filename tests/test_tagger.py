@@ -189,7 +189,7 @@ def test_a_blank_picture_gets_no_tags_even_with_a_little_grain(tiny_model, colou
 
 @pytest.mark.parametrize(
     ("width", "top_score", "withheld"),
-    [(64, 0.07, True), (64, 0.09, False), (83, 0.09, False), (84, 0.39, True), (200, 0.41, False)],
+    [(64, 0.07, True), (166, 0.09, False), (167, 0.39, True), (300, 0.41, False)],
 )
 def test_a_wide_picture_needs_five_times_the_crop_floor(model_copy, width, top_score, withheld):
     spec = model_copy / "spec.json"

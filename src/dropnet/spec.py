@@ -153,7 +153,7 @@ class ModelSpec(Vocabulary, frozen=True):
         return tuple(name for name in self.attributes if mark in self.marks.get(name, ()))
 
     def floor_for(self, wide: bool) -> float:
-        """A picture much wider than the input is seldom a crop, and must convince more."""
+        """A picture in landscape format is seldom a crop, and must convince more."""
         return max(self.crop_floor, min(5 * self.crop_floor, 0.5)) if wide else self.crop_floor
 
     def on_other_pictures(self) -> str:
@@ -162,7 +162,7 @@ class ModelSpec(Vocabulary, frozen=True):
             return "not turned away, so they get tags unless they are blank or tiny"
         return (
             f"turned away as not_a_crop when every score is under {self.crop_floor:.2g}, or "
-            f"{self.floor_for(wide=True):.2g} if they are much wider than the input"
+            f"{self.floor_for(wide=True):.2g} if they are in landscape format"
         )
 
     def sources(self, name: str) -> tuple[DataSource, ...]:

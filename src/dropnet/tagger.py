@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 MIN_SIDE = 12
 _LEAST_CONTRAST = 2  # a standard deviation, in levels of 255
-_WIDE = 1.3  # times the input's width for its height
+_WIDE = 1.3  # times the input's width for its height, or a square's: a stride fills one
 _BATCHES_AHEAD = 12  # Keeps a thread busy while the reader of the results waits for the disk.
 
 
@@ -189,7 +189,7 @@ class Tagger:
     def _prepare_crop(self, source: str, pixels: Pixels, box: Box | None = None) -> Prepared:
         size = self.model.spec.input_size
         crop = resize(pixels, size)
-        wide = pixels.shape[1] * size.height >= _WIDE * size.width * pixels.shape[0]
+        wide = pixels.shape[1] / pixels.shape[0] >= _WIDE * max(size.width / size.height, 1)
         return Prepared(source, crop, _too_small(pixels) or _blank(crop, box), box=box, wide=wide)
 
     def _take(self, index: int, image: ImageInput, bgr: bool) -> tuple[str, ImageInput | Prepared]:
