@@ -142,9 +142,10 @@ def test_what_cannot_detect_is_refused(yolox):
 
 
 def test_the_subject_is_the_models_own_or_its_datas_and_is_never_guessed(tagger, tagger_with):
-    assert subject_of(tagger_with(subject=None).model.spec) == "person"
     assert subject_of(tagger.model.spec, "face") == "face"
     provenance = msgspec.to_builtins(tagger.model.spec.provenance)
+    provenance["data"] = [{"name": "Market-1501", "credit": "", "terms": "Research only"}]
+    assert subject_of(tagger_with(subject=None, provenance=provenance).model.spec) == "person"
     provenance["data"] = [{"name": "market-stalls.csv", "credit": "", "terms": ""}]
     assert subject_of(tagger_with(subject="face", provenance=provenance).model.spec) == "face"
     unknown = tagger_with(subject=None, provenance=provenance).model.path

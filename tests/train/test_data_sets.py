@@ -275,13 +275,11 @@ def test_pa100k_gets_our_names_where_they_mean_the_same(pa100k):
 
 
 def test_training_images_test_only_a_model_that_did_not_train_on_the_set(pa100k, model_copy):
-    done = dropnet("eval", "-m", model_copy, "--data", pa100k, "--json")
-    assert json.loads(done.stdout)["crops"] == 3
+    command = ["eval", "-m", model_copy, "--data", pa100k, "--json"]
+    assert "none of its data set's test" in dropnet(*command).stderr
     spec = model_copy / "spec.json"
-    spec.write_text(spec.read_text().replace("Market-1501", "PA-100K"))
-    assert (
-        "none of its data set's test" in dropnet("eval", "-m", model_copy, "--data", pa100k).stderr
-    )
+    spec.write_text(spec.read_text().replace("PA-100K", "Another set"))
+    assert json.loads(dropnet(*command).stdout)["crops"] == 3
 
 
 def test_peta_is_split_by_person_and_a_second_colour_breaks_no_group(tmp_path):

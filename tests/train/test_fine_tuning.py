@@ -140,14 +140,15 @@ def test_the_starting_models_credit_and_terms_carry_over():
     mine = replace(PEDESTRIAN.spec.provenance, data=(DataSource("labels.csv", "Me", ""),))
     provenance = fine_tuning.inherited(mine, PEDESTRIAN)
     assert provenance.started_from == "pedestrian"
-    assert [source.name for source in provenance.data] == ["labels.csv", "Market-1501"]
-    assert provenance.terms() == "Non-commercial research only (Market-1501)."
+    assert provenance.data == (*mine.data, *PEDESTRIAN.spec.provenance.data)
+    assert provenance.terms() == PEDESTRIAN.spec.terms
+    assert "Non-commercial research only (Market-1501)." in provenance.terms()
 
 
 def test_terms_that_an_owner_wrote_into_the_spec_carry_over():
     model = ModelFolder("shop", PEDESTRIAN.path, replace(PEDESTRIAN.spec, terms="In-house only."))
     terms = fine_tuning.inherited(PEDESTRIAN.spec.provenance, model).terms()
-    assert terms == "Non-commercial research only (Market-1501). In-house only (the model shop)."
+    assert terms == f"{PEDESTRIAN.spec.terms} In-house only (the model shop)."
 
 
 def test_residual_blocks_are_about_as_loud_as_in_the_graph(people):
