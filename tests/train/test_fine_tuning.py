@@ -136,19 +136,26 @@ def test_a_graph_that_computes_something_else_is_refused_with_no_shared_attribut
         loaded(with_graph(PEDESTRIAN, graph.SerializeToString(), tmp_path), people[:4], ["new"])
 
 
+PEDESTRIAN_TERMS = (
+    "Non-commercial research only (Market-1501). Non-commercial research only (PETA). "
+    "CC BY 4.0 (PA-100K). Creative Commons licences, most of them non-commercial (COCO pictures). "
+    "Non-commercial research only, derived data included (CelebA pictures)."
+)
+
+
 def test_the_starting_models_credit_and_terms_carry_over():
     mine = replace(PEDESTRIAN.spec.provenance, data=(DataSource("labels.csv", "Me", ""),))
     provenance = fine_tuning.inherited(mine, PEDESTRIAN)
     assert provenance.started_from == "pedestrian"
-    assert provenance.data == (*mine.data, *PEDESTRIAN.spec.provenance.data)
-    assert provenance.terms() == PEDESTRIAN.spec.terms
-    assert "Non-commercial research only (Market-1501)." in provenance.terms()
+    names = ["labels.csv", "Market-1501", "PETA", "PA-100K", "COCO pictures", "CelebA pictures"]
+    assert [source.name for source in provenance.data] == names
+    assert provenance.terms() == PEDESTRIAN_TERMS
 
 
 def test_terms_that_an_owner_wrote_into_the_spec_carry_over():
     model = ModelFolder("shop", PEDESTRIAN.path, replace(PEDESTRIAN.spec, terms="In-house only."))
     terms = fine_tuning.inherited(PEDESTRIAN.spec.provenance, model).terms()
-    assert terms == f"{PEDESTRIAN.spec.terms} In-house only (the model shop)."
+    assert terms == f"{PEDESTRIAN_TERMS} In-house only (the model shop)."
 
 
 def test_residual_blocks_are_about_as_loud_as_in_the_graph(people):
