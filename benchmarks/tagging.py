@@ -7,7 +7,6 @@ sides of a ratio are measured in the same round. docs/benchmarks.md explains the
 """
 
 import argparse
-import compileall
 import json
 import os
 import platform
@@ -26,7 +25,7 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import NamedTuple
 
-import dropnet  # Also turns ONNX Runtime's telemetry off, for every process below.
+import dropnet  # noqa: F401 (It turns ONNX Runtime's telemetry off, for every process below.)
 
 PEERS = Path(__file__).with_name("tagging_peers.py")
 PROBES = Path(__file__).with_name("tagging_probes.py")
@@ -116,6 +115,16 @@ class Trial:
 
     def tag(self, model, files, kind, suffix):
         return self.command(self.folder(kind, files), model, suffix=suffix)
+
+    def warm_up(self):
+        """Runs the commands whose start counts. A peer is run when its best setting is sought."""
+        options, one = self.options, self.folder("crops", 1)
+        for suffix in ("jsonl", "parquet"):
+            self.command(one, options.model[0], suffix=suffix)
+        if options.baseline and options.face_detector:
+            list(detecting(self, one, "face", options.face_detector))
+        if options.baseline and options.person_detector and "video" in options.rows:
+            list(detecting(self, options.video, "pedestrian", options.person_detector))
 
     def rate(self, model, suffix="jsonl"):
         return self.files / self.tag(model, self.files, "crops", suffix).seconds
@@ -384,9 +393,11 @@ def parse_options():
 
 def main():
     options, figures, failures = parse_options(), defaultdict(list), 0
-    compileall.compile_dir(Path(dropnet.__file__).parent, quiet=1)  # as pip does when it installs
+    # Both sides start from bytecode, as after a usual install. A first, untimed pass writes it.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     with tempfile.TemporaryDirectory() as scratch:
         trial = Trial(options, Path(scratch))
+        trial.warm_up()
         for _ in range(options.rounds):
             trial.new_round()
             for row in options.rows:

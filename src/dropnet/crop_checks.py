@@ -1,9 +1,11 @@
 """What a crop's pixels tell without a network: that it is blank, or has no colour."""
 
+from functools import cache
+
 import numpy as np
 from numpy.typing import NDArray
 
-from dropnet.arrays import Crops, Pixels, Scores
+from dropnet.arrays import Crops, Indices, Pixels, Scores
 from dropnet.spec import ModelSpec
 
 # In levels of 255:
@@ -16,8 +18,8 @@ _TO_LUMA_AND_CHROMA = np.array(
 
 
 def is_blank(crop: Pixels) -> bool:
-    sample = crop[8::24, 8::24, 1].tobytes()  # Settles nearly every crop, and keeps the GIL.
-    if max(sample) - min(sample) > 16 * _LEAST_CONTRAST:
+    sample = sorted(crop[8::24, 8::24, 1].tobytes())  # Settles nearly every crop.
+    if sample[-1] - sample[0] > 16 * _LEAST_CONTRAST:
         return False
     return bool(crop.std(axis=(0, 1)).max() < _LEAST_CONTRAST)
 
@@ -28,17 +30,23 @@ def lacks_colour(crops: Crops) -> NDArray[np.bool_]:
     A tint makes chroma a linear function of luma. Any chroma beyond that line is real colour.
     """
     count, height, width, _ = crops.shape
-    sample = crops[:, 2 :: height // 16, 2 :: width // 16]
-    points = sample.reshape(count, sample.shape[1] * sample.shape[2], 3).astype(np.float32)
-    points = _TO_LUMA_AND_CHROMA.T @ points.transpose(0, 2, 1)
+    sample = crops.reshape(count, height * width * 3).take(_grid(height, width), axis=1)
+    points = _TO_LUMA_AND_CHROMA.T @ sample.astype(np.float32)
     means = points.mean(axis=2, keepdims=True)
     points -= means
-    covariance = points @ points.transpose(0, 2, 1) / points.shape[2]
-    explained = (covariance[:, 0, 1:] ** 2).sum(axis=1) / (covariance[:, 0, 0] + 1)
-    unexplained = covariance[:, 1, 1] + covariance[:, 2, 2] - explained
+    variances = np.einsum("nck,nck->cn", points, points) / points.shape[2]
+    with_luma = np.einsum("nck,nk->cn", points[:, 1:], points[:, 0]) / points.shape[2]
+    unexplained = (variances[1:] - with_luma**2 / (variances[0] + 1)).sum(axis=0)
     tint = np.hypot(means[:, 1, 0], means[:, 2, 0])
     monochrome: NDArray[np.bool_] = (unexplained < _LEAST_COLOUR**2) & (tint <= _MOST_TINT)
     return monochrome
+
+
+@cache
+def _grid(height: int, width: int) -> Indices:
+    """For each channel, where about 16 by 16 evenly spread pixels lie in a flattened crop."""
+    places = np.arange(height * width * 3).reshape(height, width, 3)
+    return places[2 :: height // 16, 2 :: width // 16].reshape(-1, 3).T.copy()
 
 
 def mask_colours(spec: ModelSpec, crops: Crops, scores: Scores) -> Scores:

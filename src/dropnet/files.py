@@ -127,4 +127,5 @@ def sha256(content: bytes) -> str:
 
 def path_text(path: str | os.PathLike[str]) -> str:
     """The path as valid Unicode, which JSON and Parquet need. Other bytes become escapes."""
-    return os.fsencode(path).decode("utf-8", "backslashreplace")
+    text = os.fspath(path)
+    return text if text.isascii() else os.fsencode(text).decode("utf-8", "backslashreplace")

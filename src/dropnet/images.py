@@ -74,24 +74,25 @@ def load_crop(image: ImageInput, size: InputSize, trim: bool = False) -> Pixels:
     return resize(trim_padding(pixels) if trim else pixels, size)
 
 
-def resize(pixels: Pixels, size: InputSize) -> Pixels:
-    """Stretches the whole image to `size`."""
-    if pixels.shape[:2] == (size.height, size.width):
-        return pixels.copy()
-    if size.resize == "linear":
-        return _resize_by_halves(pixels, size)
-    # In two steps, since OpenCV averages areas only if neither side grows.
-    shrunk = (min(pixels.shape[1], size.width), min(pixels.shape[0], size.height))
-    if shrunk != pixels.shape[1::-1]:
-        pixels = cast(Pixels, cv2.resize(pixels, shrunk, interpolation=cv2.INTER_AREA))
-    return cast(Pixels, cv2.resize(pixels, (size.width, size.height)))
+def resize(pixels: Pixels, size: InputSize, out: Pixels | None = None) -> Pixels:
+    """Stretches the whole image to `size`, into `out` or else into a new array."""
+    shape = size.width, size.height
+    if pixels.shape[1::-1] != shape:
+        pixels = (_halved if size.resize == "linear" else _averaged)(pixels, size)
+    return cast(Pixels, cv2.resize(pixels, shape, out))
 
 
-def _resize_by_halves(pixels: Pixels, size: InputSize) -> Pixels:
-    """Bilinear steps that at most halve a side. Each pixel counts, so fine patterns average out."""
+def _averaged(pixels: Pixels, size: InputSize) -> Pixels:
+    """Shrinks the sides that are too long. OpenCV averages areas only if neither side grows."""
+    shrunk = min(pixels.shape[1], size.width), min(pixels.shape[0], size.height)
+    return cast(Pixels, cv2.resize(pixels, shrunk, interpolation=cv2.INTER_AREA))
+
+
+def _halved(pixels: Pixels, size: InputSize) -> Pixels:
+    """Bilinear steps to within twice `size`. Each pixel counts, so fine patterns average out."""
     down = max((pixels.shape[0] // size.height).bit_length() - 1, 0)
     across = max((pixels.shape[1] // size.width).bit_length() - 1, 0)
-    for step in range(max(down, across) + 1):
+    for step in range(max(down, across)):
         shape = size.width << max(across - step, 0), size.height << max(down - step, 0)
         if shape != pixels.shape[1::-1]:
             pixels = cast(Pixels, cv2.resize(pixels, shape))

@@ -4,18 +4,19 @@ Decoders fill in what is missing from a cut file, with grey or with blur, and a 
 that as if it were the picture.
 """
 
-import math
 import re
 from collections.abc import Iterator
 from typing import cast
 
+import numpy as np
 import simplejpeg
 
 from dropnet.arrays import Pixels
 from dropnet.errors import ImageError
 
 START, _END = b"\xff\xd8\xff", b"\xff\xd9"
-_MARKER = re.compile(b"\xff[\xc0-\xcf\xd9-\xfe]")  # Each that has a length, and the end.
+_MARKERS = frozenset({*range(0xC0, 0xD0), *range(0xD9, 0xFF)})  # Each with a length, and the end.
+_MARKER = re.compile(b"\xff[%b]" % bytes(_MARKERS))
 _EOI, _SOS, _SOF_PROGRESSIVE = 0xD9, 0xDA, 0xC2
 _SOF = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _METADATA = frozenset({0xE1, 0xE2})  # EXIF or XMP, and a colour profile
@@ -51,12 +52,17 @@ class Jpeg:
         if not has_end:  # Some cameras leave it out. A broken download can end in zeros.
             self.content = self.content[: len(self.content.rstrip(b"\0")) + 1] + _END
         is_cmyk = self._components == 4
+        height, width = -(-self.height // reduction), -(-self.width // reduction)
+        # Off by a byte, since libjpeg-turbo writes aligned rows past the CPU's cache. That makes a
+        # small crop take half as long again.
+        buffer = np.empty(1 + height * width * (4 if is_cmyk else 3), np.uint8)[1:]
         try:
             pixels = simplejpeg.decode_jpeg(
                 self.content,
                 "CMYK" if is_cmyk else "RGB",
-                min_height=math.ceil(self.height / reduction),
-                min_width=math.ceil(self.width / reduction),
+                min_height=height,
+                min_width=width,
+                buffer=buffer,
             )
         except ValueError as flaw:
             if "memory" in str(flaw):
@@ -82,13 +88,19 @@ class Jpeg:
 
 def _segments(content: bytes) -> Iterator[tuple[int, int, int]]:
     """Each marker of the first picture, and where its segment's body starts and ends."""
-    end = 2
-    while found := _MARKER.search(content, end):
-        start = found.end()
-        end = start + int.from_bytes(content[start : start + 2], "big")
-        yield content[start - 1], start + 2, end
-        if content[start - 1] == _EOI:
+    at, last = 2, len(content) - 4
+    while at <= last + 2:
+        marker = content[at + 1]
+        if content[at] != 0xFF or marker not in _MARKERS:  # A scan's data, or stray bytes.
+            if not (found := _MARKER.search(content, at)):
+                return
+            at = found.start()
+        elif marker == _EOI or at > last:
+            yield marker, at + 2, at + 2
             return
+        else:
+            start, at = at + 4, at + 2 + content[at + 2] * 256 + content[at + 3]
+            yield marker, start, at
 
 
 def _cut_off() -> ImageError:

@@ -49,10 +49,20 @@ def trim_padding(pixels: Pixels) -> Pixels:
 
 def _plain_sides(pixels: Pixels) -> list[bool]:
     """Whether the top, bottom, left and right may be a bar. This settles nearly every real crop."""
-    height, width, _ = pixels.shape
-    across = pixels[:: height - 1, :: (width - 1) // _LEAST_SIDE, 1].tolist()
-    down = pixels[:: (height - 1) // _LEAST_SIDE, :: width - 1, 1].T.tolist()
-    return [max(points) - min(points) <= _SAME for points in across + down]
+    # Green stands for all channels. The corners alone rule out most sides.
+    top_left, top_right = pixels.item(0, 0, 1), pixels.item(0, -1, 1)
+    bottom_left, bottom_right = pixels.item(-1, 0, 1), pixels.item(-1, -1, 1)
+    return [
+        abs(top_left - top_right) <= _SAME and _is_even(pixels[0, :, 1]),
+        abs(bottom_left - bottom_right) <= _SAME and _is_even(pixels[-1, :, 1]),
+        abs(top_left - bottom_left) <= _SAME and _is_even(pixels[:, 0, 1]),
+        abs(top_right - bottom_right) <= _SAME and _is_even(pixels[:, -1, 1]),
+    ]
+
+
+def _is_even(line: _Lines) -> bool:
+    points = sorted(line[:: (len(line) - 1) // _LEAST_SIDE].tobytes())
+    return points[-1] - points[0] <= _SAME
 
 
 def _deviations(lines: _Lines) -> _Lines:

@@ -25,6 +25,7 @@ from dropnet.model_folder import ModelFolder
 from dropnet.padding import trim_padding
 from dropnet.results import Reason, Result, Track
 from dropnet.runners import Runner, open_feature_runner, open_runner
+from dropnet.runners.base import score_in_batches
 from dropnet.thresholds import DecisionRule, rounded
 
 if TYPE_CHECKING:
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
     from dropnet.scenes.scene import SceneTagger
 
 MIN_SIDE = 12
+# Long batches spread NumPy's cost for each call. Several threads need short ones to share the work.
+_LONE_THREAD_BATCH = 128
 _DETECT_ADVICE = "For a whole scene, use --detect (tag_scene in Python, ?detect=true over REST)."
 _Done = TypeVar("_Done")
 
@@ -53,6 +56,12 @@ class Prepared:
     track: Track | None = None
     model: str | None = None
     person: int | None = None
+
+
+class _Batch(list[Prepared]):
+    """Items whose crops already lie in one array."""
+
+    crops: Crops
 
 
 _Pending: TypeAlias = Prepared | tuple[str, ImageInput]  # or its source, and what to decode
@@ -92,6 +101,7 @@ class Tagger:
         self.device, self.precision = self.runner.device, self.runner.precision
         self.threads = threads or usual_threads()
         self._batch_size = self.runner.batch_size
+        self._crop_shape = self.model.spec.input_size.height, self.model.spec.input_size.width, 3
         self._loading = threading.Lock()
         self._scenes: SceneTagger | None = None
         self._check_graph()
@@ -207,19 +217,20 @@ class Tagger:
             raise TypeError("Give a list of images. For one image: tagger.tag([image])[0]")
 
         def run(batch: list[_Pending]) -> _Done:
-            return work(
-                [self.prepare(*item) if isinstance(item, tuple) else item for item in batch]
-            )
+            return work(self._prepare_batch(batch))
 
         pending = (self._take(index, image, bgr) for index, image in enumerate(images))
-        cut_up = partial(batches, size_of=_EncodedSizes(), length=self._batch_size)
+        length = max(self._batch_size, _LONE_THREAD_BATCH * (self.threads == 1))
+        cut_up = partial(batches, size_of=_EncodedSizes(), length=length)
         return map_batches(run, pending, cut_up, self.threads, live=live)
 
-    def prepare(self, source: str, image: ImageInput, *, bgr: bool = False) -> Prepared:
+    def prepare(
+        self, source: str, image: ImageInput, *, bgr: bool = False, out: Pixels | None = None
+    ) -> Prepared:
         """Decodes and resizes one crop. If that fails, the item holds the error."""
         try:
             pixels = decode(image, bgr=bgr, for_size=self.model.spec.input_size)
-            return self._prepare_crop(source, pixels)
+            return self._prepare_crop(source, pixels, None, out)
         except ImageError as error:
             return Prepared(source, error=Reason.of(error))
 
@@ -246,13 +257,14 @@ class Tagger:
         crops = self._stacked(prepared)
         if not len(crops):
             return np.empty((0, len(self.model.spec.attributes)), np.float32)
-        return self._checked(crops, self.runner(crops))
+        return self._checked(crops, score_in_batches(self.runner, crops, self._batch_size))
 
     def score_and_embed(self, prepared: Sequence[Prepared]) -> tuple[Scores, Embeddings]:
         """What `score` gives, and the same crops' features, from one pass of the network."""
         crops, attributes = self._stacked(prepared), len(self.model.spec.attributes)
         # An empty batch runs a blank crop, to learn how many features there are.
-        rows = self.feature_runner(crops if len(crops) else self._blank_crops(1))[: len(crops)]
+        some = crops if len(crops) else self._blank_crops(1)
+        rows = score_in_batches(self.feature_runner, some, self._batch_size)[: len(crops)]
         return self._checked(crops, rows[:, :attributes]), rows[:, attributes:].astype(np.float32)
 
     def results(
@@ -313,11 +325,27 @@ class Tagger:
         advice = "Check the box." if item.box else _DETECT_ADVICE
         return Reason("not_a_crop", f"It does not look like one {subject}. {advice}")
 
-    def _prepare_crop(self, source: str, pixels: Pixels, box: Box | None = None) -> Prepared:
+    def _prepare_batch(self, pending: list[_Pending]) -> "_Batch":
+        """Resizes each image straight into its row of the network's input."""
+        batch, filled = _Batch(), 0
+        crops = np.empty((len(pending), *self._crop_shape), np.uint8)
+        for item in pending:
+            if isinstance(item, tuple):
+                item = self.prepare(item[0], item[1], out=crops[filled])
+            elif item.crop is not None:
+                crops[filled] = item.crop
+            batch.append(item)
+            filled += item.crop is not None
+        batch.crops = crops[:filled]
+        return batch
+
+    def _prepare_crop(
+        self, source: str, pixels: Pixels, box: Box | None = None, out: Pixels | None = None
+    ) -> Prepared:
         spec = self.model.spec
         if spec.trim_padding:
             pixels = trim_padding(pixels)
-        crop, withheld = resize(pixels, spec.input_size), None
+        crop, withheld = resize(pixels, spec.input_size, out), None
         height, width, _ = pixels.shape
         if height < MIN_SIDE or width < MIN_SIDE:
             message = f"At {width} x {height} pixels it is too small: a side is under {MIN_SIDE}."
@@ -337,12 +365,13 @@ class Tagger:
         return self.prepare(source, image, bgr=bgr)
 
     def _stacked(self, prepared: Sequence[Prepared]) -> Crops:
+        if isinstance(prepared, _Batch):
+            return prepared.crops
         crops = [item.crop for item in prepared if item.crop is not None]
         return np.array(crops) if crops else self._blank_crops(0)
 
     def _blank_crops(self, count: int) -> Crops:
-        size = self.model.spec.input_size
-        return np.zeros((count, size.height, size.width, 3), np.uint8)
+        return np.zeros((count, *self._crop_shape), np.uint8)
 
     def _checked(self, crops: Crops, scores: Scores) -> Scores:
         if not np.isfinite(scores).all():

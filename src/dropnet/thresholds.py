@@ -17,7 +17,7 @@ SCORE_DECIMALS = 5
 
 def rounded(scores: Scores) -> Scores:
     """Scores as records show them. Decisions use these, so a record never contradicts itself."""
-    return np.round(scores.astype(np.float64).clip(0, 1), SCORE_DECIMALS)
+    return scores.astype(np.float64).clip(0, 1).round(SCORE_DECIMALS)
 
 
 @dataclass(frozen=True)
@@ -91,11 +91,24 @@ class DecisionRule:
     def decide(self, scores: Scores) -> Decisions:
         """A score that reaches its threshold is a tag. In a group, the highest such score is."""
         scores = rounded(scores)
-        decisions = scores >= np.fromiter(self.thresholds.values(), np.float64)
-        for columns in self.exclusive:
-            best = np.where(decisions[:, columns], scores[:, columns], -1).argmax(axis=1)
-            decisions[:, columns] &= best[:, None] == np.arange(len(columns))
+        decisions = scores >= self._limits
+        if self.exclusive:
+            members, starts, groups = self._groups
+            # A step far below the rounding gives a tie to the group's earlier member.
+            ranks = np.where(decisions, scores, -1)[:, members] - 1e-12 * np.arange(len(members))
+            decisions[:, members] &= ranks == np.maximum.reduceat(ranks, starts, axis=1)[:, groups]
         return decisions
+
+    @cached_property
+    def _limits(self) -> NDArray[np.float64]:
+        return np.fromiter(self.thresholds.values(), np.float64)
+
+    @cached_property
+    def _groups(self) -> tuple[Indices, Indices, Indices]:
+        """All groups' columns in one row, where each group starts, and each column's group."""
+        sizes = list(map(len, self.exclusive))
+        groups = np.repeat(np.arange(len(sizes)), sizes)
+        return np.concatenate(self.exclusive), np.cumsum([0, *sizes[:-1]]), groups
 
 
 def _chosen(names: Iterable[str], known: tuple[str, ...]) -> tuple[str, ...]:

@@ -41,7 +41,7 @@ def records(tagger, paths, cores=3):
 
 def before_each_read(tagger, step):
     real = tagger.prepare
-    tagger.prepare = lambda source, image: real(step(source) or source, image)
+    tagger.prepare = lambda source, image, **how: real(step(source) or source, image, **how)
 
 
 def test_several_processes_give_one_processs_records_in_order(own_tagger):

@@ -5,7 +5,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Generic, Protocol, TypeVar
 
+import numpy as np
+
 from dropnet.arrays import Crops, Scores
+from dropnet.batching import BATCH_SIZE
 
 Slot = TypeVar("Slot")
 
@@ -21,6 +24,15 @@ class Runner(Protocol):
     batch_size: int  # at which it is fastest
 
     def __call__(self, crops: Crops) -> Scores: ...
+
+
+def score_in_batches(
+    run: Callable[[Crops], Scores], crops: Crops, batch_size: int = BATCH_SIZE
+) -> Scores:
+    if len(crops) <= batch_size:
+        return run(crops)
+    starts = range(0, len(crops), batch_size)
+    return np.concatenate([run(crops[start : start + batch_size]) for start in starts])
 
 
 class SlotPool(Generic[Slot]):

@@ -12,7 +12,7 @@ import onnxruntime
 from dropnet.arrays import Crops, Scores
 from dropnet.batching import BATCH_SIZE
 from dropnet.errors import DropnetError
-from dropnet.runners.base import GPU_BATCH_SIZE, SlotPool, device_name
+from dropnet.runners.base import GPU_BATCH_SIZE, SlotPool, device_name, score_in_batches
 from dropnet.runners.cuda_driver import Gpu
 
 # For programs that imported onnxruntime before dropnet could set its switch.
@@ -146,12 +146,11 @@ class CudaRunner:
             pass
 
     def __call__(self, crops: Crops) -> Scores:
-        scores = []
-        for start in range(0, len(crops), GPU_BATCH_SIZE):
-            batch = crops[start : start + GPU_BATCH_SIZE]
-            with (self._small if len(batch) <= BATCH_SIZE else self._large).borrow() as slot:
-                scores.append(slot(batch))
-        return np.concatenate(scores)
+        return score_in_batches(self._run, crops, GPU_BATCH_SIZE)
+
+    def _run(self, batch: Crops) -> Scores:
+        with (self._small if len(batch) <= BATCH_SIZE else self._large).borrow() as slot:
+            return slot(batch)
 
 
 class _CudaSlot(_Session):

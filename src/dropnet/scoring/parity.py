@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dropnet.arrays import Crops, Decisions, Labels, Scores
+from dropnet.runners.base import score_in_batches
 from dropnet.scoring.metrics import METRIC_TITLES, Confusion
 from dropnet.spec import CROP_ATTRIBUTE, Parity
 from dropnet.thresholds import DecisionRule
@@ -29,11 +30,6 @@ class Reference:
     crops: Crops
     scores: Scores
     labels: Labels | None = None
-
-
-def score_in_batches(runner: ScoreCrops, crops: Crops, batch_size: int = 32) -> Scores:
-    starts = range(0, len(crops), batch_size)
-    return np.concatenate([runner(crops[start : start + batch_size]) for start in starts])
 
 
 def check_scores(

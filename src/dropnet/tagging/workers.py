@@ -34,7 +34,7 @@ from dropnet.batching import map_in_order
 from dropnet.errors import DropnetError
 from dropnet.files import path_text
 from dropnet.results import Reason
-from dropnet.runners.base import GPU_BATCH_SIZE
+from dropnet.runners.base import GPU_BATCH_SIZE, score_in_batches
 from dropnet.tagger import Tagger
 
 Done = TypeVar("Done")
@@ -45,6 +45,7 @@ _TASK_SECONDS = 0.2
 _TASKS_AHEAD = 4  # for each worker, which keep it busy while the parent waits for the disk
 _WAITING_FOR_GPU = 2  # further workers, so that no core idles while its worker waits for scores
 _MOST_DEATHS = 32  # on single files in a row
+_OBJECTS_BETWEEN_COLLECTIONS = 10_000  # More than a batch's records, which hold no cycles.
 _RUNNERS = ("runner", "feature_runner")
 _PR_SET_PDEATHSIG = 1
 _FORKING = threading.Lock()  # A worker must not inherit the far end of another one's socket.
@@ -192,6 +193,7 @@ class _Worker:
         """The child's whole life. It never returns into the parent's code, nor cleans up for it."""
         try:
             gc.freeze()  # Keeps the parent's objects from being finalised, or their pages copied.
+            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             cv2.setNumThreads(0)
@@ -229,5 +231,4 @@ class _ParentRunner:
     batch_size: int = GPU_BATCH_SIZE
 
     def __call__(self, crops: Crops) -> Scores:
-        starts = range(0, len(crops), self.batch_size)
-        return np.concatenate([self.run(crops[at : at + self.batch_size]) for at in starts])
+        return score_in_batches(self.run, crops, self.batch_size)

@@ -23,6 +23,7 @@ from dropnet.export.extend.graph import Features
 from dropnet.export.model_files import Weights, write_model
 from dropnet.export.new_folder import check_unused
 from dropnet.model_folder import ModelFolder
+from dropnet.runners.base import score_in_batches
 from dropnet.runners.onnx_runtime import CpuRunner
 from dropnet.scoring import parity
 from dropnet.scoring.calibration import fit_thresholds, positive_rates, sigmoid
@@ -193,7 +194,7 @@ def _add_int8(
     """
     sample, _ = augmented_sample(crops, _INT8_CROPS)
     expected, first = checked.scores(sample), len(model.spec.attributes)
-    expected[:, :first] = parity.score_in_batches(CpuRunner(model.graph("int8"), "int8"), sample)
+    expected[:, :first] = score_in_batches(CpuRunner(model.graph("int8"), "int8"), sample)
     earlier, share = model.spec.parity["int8"], first / expected.shape[1]
     result = parity.check_decisions(
         CpuRunner(graph, "int8"),

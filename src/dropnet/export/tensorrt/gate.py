@@ -7,7 +7,7 @@ from functools import cached_property
 
 from dropnet.arrays import Crops
 from dropnet.model_folder import ModelFolder
-from dropnet.runners.base import Runner
+from dropnet.runners.base import Runner, score_in_batches
 from dropnet.runners.onnx_runtime import CpuRunner
 from dropnet.scoring.parity import (
     BATCH_SIZES,
@@ -16,7 +16,6 @@ from dropnet.scoring.parity import (
     ScoreCrops,
     check_decisions,
     check_scores,
-    score_in_batches,
 )
 from dropnet.spec import Parity
 from dropnet.thresholds import rules_by_set
