@@ -190,10 +190,10 @@ def test_an_idle_tagger_keeps_no_thread(tagger):
 
 def test_large_files_go_in_small_batches_also_after_small_ones(tmp_path, monkeypatch):
     tagger, sizes = Tagger(FIXED_MODEL, threads=1), []
-    (large := tmp_path / "large.jpg").write_bytes(PEOPLE[0].read_bytes() + bytes(2**20))
+    (large := tmp_path / "large.jpg").write_bytes(PEOPLE[0].read_bytes() + bytes(4 * 2**20))
     monkeypatch.setattr(tagger, "results", lambda batch, *_: sizes.append(len(batch)) or [])
-    tagger.tag([PEOPLE[0]] * 33 + [large] * 30)
-    assert sizes[0] == 32
+    tagger.tag([PEOPLE[0]] * 129 + [large] * 30)
+    assert sizes[0] == 128
     assert sizes[1] < 20
     assert set(sizes[2:]) == {1}
 

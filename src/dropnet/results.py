@@ -1,10 +1,12 @@
 """The result record, which is the same in Python, JSON Lines and REST."""
 
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import msgspec
 from msgspec import Struct
 
+from dropnet.arrays import Decisions, Scores
 from dropnet.errors import ImageError
 
 # For a field that is None only with an error. As typeshed does for such rare cases, this lets a
@@ -13,6 +15,9 @@ if TYPE_CHECKING:
     _MaybeNone: TypeAlias = Any
 else:
     _MaybeNone = None
+
+# Turns a batch's decisions and rounded scores into each record's `vector` and `scores`.
+Numbers: TypeAlias = Callable[[Decisions, Scores], Iterable[tuple[Any, Any]]]
 
 
 class Reason(Struct, frozen=True):

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 import numpy as np
 from PIL import Image
 
-from dropnet.arrays import Crops, Embeddings, Pixels, Scores
+from dropnet.arrays import Crops, Decisions, Embeddings, Pixels, Scores
 from dropnet.batching import BATCH_BYTES, BATCH_SIZE, batches, map_batches, usual_threads
 from dropnet.boxes import Box, as_boxes, cut
 from dropnet.crop_checks import is_blank, mask_colours
@@ -23,7 +23,7 @@ from dropnet.files import path_text
 from dropnet.images import ImageInput, check_image, decode, resize
 from dropnet.model_folder import ModelFolder
 from dropnet.padding import trim_padding
-from dropnet.results import Reason, Result, Track
+from dropnet.results import Numbers, Reason, Result, Track
 from dropnet.runners import Runner, open_feature_runner, open_runner
 from dropnet.runners.base import score_in_batches
 from dropnet.thresholds import DecisionRule, rounded
@@ -249,8 +249,10 @@ class Tagger:
             except ImageError as error:
                 yield Prepared(source, error=Reason.of(error), box=box)
 
-    def tag_prepared(self, prepared: Sequence[Prepared]) -> list[Result]:
-        return self.results(prepared, self.score(prepared), self.rule)
+    def tag_prepared(
+        self, prepared: Sequence[Prepared], numbers: Numbers | None = None
+    ) -> list[Result]:
+        return self.results(prepared, self.score(prepared), self.rule, numbers)
 
     def score(self, prepared: Sequence[Prepared]) -> Scores:
         """A row for each item that has a crop, and a column for each of the model's attributes."""
@@ -268,14 +270,20 @@ class Tagger:
         return self._checked(crops, rows[:, :attributes]), rows[:, attributes:].astype(np.float32)
 
     def results(
-        self, prepared: Sequence[Prepared], scores: Scores, rule: DecisionRule
+        self,
+        prepared: Sequence[Prepared],
+        scores: Scores,
+        rule: DecisionRule,
+        numbers: Numbers | None = None,
     ) -> list[Result]:
-        """A record for each item. `scores` has a row for each one that has a crop."""
-        names, columns, shown = rule.attributes, rule.columns, rule.shown
+        """A record for each item. `scores` has a row for each one that has a crop.
+
+        `numbers` makes each row's `vector` and `scores`, in place of a list and a dictionary.
+        """
+        numbers, shown = numbers or partial(_in_python, rule.attributes), rule.shown
         decisions = rule.decide(scores)
         rows = zip(
-            rounded(scores)[:, columns].tolist(),
-            decisions[:, columns].view(np.uint8).tolist(),
+            numbers(decisions[:, rule.columns], rounded(scores)[:, rule.columns]),
             decisions[:, rule.shown_columns].tolist(),
             rule.rejects(scores).tolist(),
             strict=True,
@@ -285,8 +293,8 @@ class Tagger:
             tags = vector = by_name = None
             withheld = None if item.error else item.withheld
             if item.crop is not None:
-                values, vector, tagged, rejected = next(rows)
-                tags, by_name = list(compress(shown, tagged)), dict(zip(names, values, strict=True))
+                (vector, by_name), tagged, rejected = next(rows)
+                tags = list(compress(shown, tagged))
                 withheld = withheld or (self._rejection(item) if rejected else None)
             if withheld:
                 tags, vector = [], None
@@ -397,6 +405,13 @@ def failed(source: str, error: Reason, boxes: Sequence[Box] | None) -> list[Prep
     """An error for each of an image's boxes, and one if it has none."""
     each = [Prepared(source, error=error, box=box) for box in boxes or ()]
     return each or [Prepared(source, error=error)]
+
+
+def _in_python(
+    names: Sequence[str], decisions: Decisions, scores: Scores
+) -> Iterator[tuple[list[int], dict[str, float]]]:
+    by_name = (dict(zip(names, row, strict=True)) for row in scores.tolist())
+    return zip(decisions.view(np.uint8).tolist(), by_name, strict=True)
 
 
 def _reopen(model: str, model_hash: str, **options: Any) -> Tagger:

@@ -153,6 +153,7 @@ def _on_this_machine(
     from dropnet.batching import usable_cores
     from dropnet.images import is_video
     from dropnet.tagging.jobs import WholeImages, WithEmbeddings
+    from dropnet.tagging.result_file import format_of
     from dropnet.tagging.storage import is_url
     from dropnet.tagging.walk import ImageWalk
 
@@ -169,7 +170,8 @@ def _on_this_machine(
         job = scenes.job(taggers, images)
         job = WithEmbeddings(job, taggers[0]) if embeddings else job
     else:
-        job = WholeImages(taggers[0], images, embeddings=embeddings)
+        numbers = format_of(Path(output or "stdout.jsonl")).numbers(taggers[0].attributes)
+        job = WholeImages(taggers[0], images, embeddings=embeddings, numbers=numbers)
     _announced(taggers)
     started = time.monotonic()
     if output:

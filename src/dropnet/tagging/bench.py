@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle, islice, takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,6 +18,7 @@ from dropnet.tagging.jobs import WholeImages
 from dropnet.tagging.journal import FileState, file_entries, stamp_of
 from dropnet.tagging.layout import Layout
 from dropnet.tagging.result_file import open_result_file
+from dropnet.tagging.text_files import JsonLinesFile
 from dropnet.tagging.walk import ImageWalk
 
 Item = TypeVar("Item")
@@ -44,7 +46,7 @@ class Bench:
     def __init__(
         self, tagger: Tagger, sample: dict[str, Prepared], seconds: float, cores: int = 1
     ) -> None:
-        self._cores = cores
+        self._cores, self._numbers = cores, JsonLinesFile.numbers(tagger.attributes)
         self._tagger, self._paths, self._seconds = tagger, list(sample), seconds
         self._batch = list(islice(cycle(sample.values()), BATCH_SIZE))
 
@@ -71,7 +73,8 @@ class Bench:
         """Microseconds for each crop, on one thread."""
         tagger, batch, paths = self._tagger, self._batch, cycle(self._paths)
         scores = tagger.score(batch)
-        results = tagger.results(batch, scores, tagger.rule) * _BATCHES_IN_COMMIT
+        records = partial(tagger.results, batch, scores, tagger.rule, self._numbers)
+        results = records() * _BATCHES_IN_COMMIT
 
         def each(step: Callable[[], object], crops: int) -> float:
             return 1e6 * float(np.mean(self._durations(step))) / crops
@@ -88,12 +91,12 @@ class Bench:
             return {
                 "read, decode and resize": each(lambda: tagger.prepare("", next(paths)), 1),
                 "network": each(lambda: tagger.score(batch), BATCH_SIZE),
-                "records": each(lambda: tagger.results(batch, scores, tagger.rule), BATCH_SIZE),
+                "records": each(records, BATCH_SIZE),
                 "write": each(write, len(results)),
             }
 
     def _job_rate(self) -> float:
-        job = WholeImages(self._tagger, self._for_a_while(self._paths))
+        job = WholeImages(self._tagger, self._for_a_while(self._paths), numbers=self._numbers)
         with TemporaryDirectory() as folder:
             output, started = Path(folder, "bench.jsonl"), time.perf_counter()
             tag_into_file(self._tagger, ImageWalk([]), output, job=job, cores=self._cores)

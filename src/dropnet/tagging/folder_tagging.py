@@ -21,7 +21,7 @@ from dropnet.tagging.workers import CAN_FORK, Workers
 
 _COMMIT_SECONDS = 0.5
 COMMIT_ROWS = 32_768  # They wait in memory. Only dozens of cores reach this between two commits.
-_BATCH_ROWS = 128
+_BATCH_ROWS = 512
 _STATE_BY_ERROR = {
     **dict.fromkeys(("unreadable_image", "file_not_found", "image_too_large"), FileState.UNREAD),
     **dict.fromkeys(("unreadable_video", "missing_extra"), FileState.UNREAD),
@@ -144,7 +144,8 @@ def _commits(batches: Iterator[Batch]) -> Iterator[list[Batch]]:
         records += batch.records
         if records >= COMMIT_ROWS or time.monotonic() > due:
             yield group
-            group, records, due = [], 0, time.monotonic() + _COMMIT_SECONDS
+            group.clear()  # The caller's loop would hold the rows until the next group is full.
+            records, due = 0, time.monotonic() + _COMMIT_SECONDS
     if group:
         yield group
 

@@ -11,7 +11,7 @@ from dropnet.arrays import Floats
 from dropnet.batching import batches
 from dropnet.errors import ImageError
 from dropnet.record_crops import crops_of
-from dropnet.results import Result
+from dropnet.results import Numbers, Result
 from dropnet.tagger import Prepared, Tagger
 
 
@@ -46,10 +46,20 @@ class Job(Protocol):
 
 
 class WholeImages:
+    """Takes each file for a crop. `numbers` is that of the format which its records go into."""
+
     has_boxes = False
     independent_files = True
 
-    def __init__(self, tagger: Tagger, files: Iterable[str], *, embeddings: bool = False) -> None:
+    def __init__(
+        self,
+        tagger: Tagger,
+        files: Iterable[str],
+        *,
+        embeddings: bool = False,
+        numbers: Numbers | None = None,
+    ) -> None:
+        self._numbers = numbers
         self._tagger, self.files, self.has_embeddings = tagger, files, embeddings
         self.settings: dict[str, Any] = {"embeddings": True} if embeddings else {}
         if embeddings:
@@ -58,7 +68,8 @@ class WholeImages:
     def portions(self, paths: Iterable[str]) -> Iterator[Portion]:
         tagger, (to_tag, named) = self._tagger, tee(paths)
         if not self.has_embeddings:
-            results = chain.from_iterable(tagger.map_prepared(tagger.tag_prepared, to_tag))
+            tag = partial(tagger.tag_prepared, numbers=self._numbers)
+            results = chain.from_iterable(tagger.map_prepared(tag, to_tag))
             return (Portion(next(named), [result]) for result in results)
         rows = chain.from_iterable(tagger.map_prepared(partial(tag_and_embed, tagger), to_tag))
         return (Portion(next(named), [result], 1, [embedding]) for result, embedding in rows)

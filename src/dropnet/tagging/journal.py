@@ -265,6 +265,7 @@ def open_journal(result_file: Path) -> Iterator[Journal]:
             database.execute("PRAGMA locking_mode = EXCLUSIVE")
             database.execute("PRAGMA secure_delete = OFF")  # Some builds overwrite deleted chunks.
             _migrate(database, path)
+            database.execute("PRAGMA cache_size = -1024")  # in KiB, whatever the size of a page
             yield Journal(database)
     except sqlite3.OperationalError as error:
         if "locked" in str(error):
@@ -287,6 +288,7 @@ def _migrate(database: sqlite3.Connection, path: Path) -> None:
         return int(database.execute(f"PRAGMA {name}").fetchone()[0])
 
     if pragma("page_count") == 0:
+        database.execute("PRAGMA page_size = 16384")  # Parquet's pending rows are large blobs.
         database.execute("PRAGMA auto_vacuum = FULL")
     with database:
         database.execute("BEGIN EXCLUSIVE")

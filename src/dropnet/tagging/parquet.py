@@ -1,9 +1,9 @@
 """Parquet, which is readable only when whole. Its rows wait in the journal until the job ends."""
 
 import io
+import struct
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import chain
 from typing import Any, BinaryIO
 
 import msgspec
@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 from pyarrow import json as arrow_json
 
-from dropnet.results import Result, json_lines
+from dropnet.results import Numbers, Result, json_lines
 from dropnet.tagging.layout import Layout
 from dropnet.tagging.result_file import ResultFile, RowEmbeddings
 
@@ -25,6 +25,10 @@ _NUMERIC_COLUMNS = ("vector", "scores", "embedding")
 
 class ParquetFile(ResultFile):
     """A pending chunk is an Arrow record batch, as an IPC message."""
+
+    @staticmethod
+    def numbers(attributes: Sequence[str]) -> Numbers:
+        return lambda decisions, scores: zip(_rows(decisions), _rows(scores), strict=True)
 
     def encode(self, results: list[Result], embeddings: RowEmbeddings = ()) -> bytes:
         return bytes(self._columns.of(results, embeddings).serialize()) if results else b""
@@ -109,14 +113,16 @@ class _Columns:
             columns["embedding"] = _lists(pa.float32(), rows)
         return pa.record_batch([columns[name] for name in self.schema.names], schema=self.schema)
 
-    def _scores(self, records: list[dict[str, float] | None]) -> Any:
+    def _score_bytes(self, scores: dict[str, float] | None) -> bytes:
+        names = self._layout.attributes
+        if scores and not self._layout.has_several_models:
+            return struct.pack(f"{len(names)}d", *scores.values())
+        return struct.pack(f"{len(names)}d", *((scores or {}).get(n, np.nan) for n in names))
+
+    def _scores(self, records: list[bytes | dict[str, float] | None]) -> Any:
         names, count = self._layout.attributes, len(records)
-        absent = dict.fromkeys(names, np.nan)
-        if self._layout.has_several_models:
-            rows = [(absent | (scores or {})).values() for scores in records]
-        else:
-            rows = [(scores or absent).values() for scores in records]
-        matrix = np.fromiter(chain.from_iterable(rows), np.float64, count * len(names))
+        rows = [row if isinstance(row, bytes) else self._score_bytes(row) for row in records]
+        matrix = np.frombuffer(b"".join(rows), np.float64)
         columns = matrix.reshape(count, len(names)).T.copy()
         children = [
             pa.Array.from_buffers(pa.float64(), count, [_bits(known), pa.py_buffer(column)])
@@ -125,6 +131,13 @@ class _Columns:
         is_scored = _bits(np.array([scores is not None for scores in records]))
         kind = self.schema.field("scores").type
         return pa.Array.from_buffers(kind, count, [is_scored], children=children)
+
+
+def _rows(matrix: NDArray[Any]) -> list[bytes]:
+    """The bytes of each row."""
+    whole_row = f"V{matrix.shape[1] * matrix.itemsize}"
+    rows: list[bytes] = np.ascontiguousarray(matrix).view(whole_row).ravel().tolist()
+    return rows
 
 
 def _lists(kind: Any, rows: list[bytes | None]) -> Any:

@@ -12,7 +12,7 @@ from dropnet.arrays import Floats
 from dropnet.errors import DropnetError, ImageError
 from dropnet.files import atomic_write, path_text, unfinished_mark
 from dropnet.images import decode, is_video
-from dropnet.results import Result
+from dropnet.results import Numbers, Result
 from dropnet.tagging.fingerprint import check_same_job
 from dropnet.tagging.journal import Checksum, Journal, journal_path, open_journal
 from dropnet.tagging.layout import Layout
@@ -25,6 +25,14 @@ class ResultFile(ABC):
 
     def __init__(self, path: Path, layout: Layout, journal: Journal) -> None:
         self.path, self.layout, self.journal = path, layout, journal
+
+    @staticmethod
+    @abstractmethod
+    def numbers(attributes: Sequence[str]) -> Numbers:
+        """Makes a batch's vectors and scores in the form that `encode` takes most quickly.
+
+        `encode` also takes the lists and dictionaries of ordinary records.
+        """
 
     def header(self) -> bytes:
         return b""
@@ -73,7 +81,7 @@ def open_result_file(
     path: Path, layout: Layout, settings: Mapping[str, Any], *, restart: bool = False
 ) -> Iterator[ResultFile]:
     """A new file, or the one that a job with equal `settings` left."""
-    kind = _format_of(path)
+    kind = format_of(path)
     path = path.resolve() if path.is_symlink() else path
     if path.exists() and not journal_path(path).exists():
         raise _not_ours(path)
@@ -103,7 +111,7 @@ def open_result_file(
         unfinished_mark(path).unlink(missing_ok=True)
 
 
-def _format_of(path: Path) -> type[ResultFile]:
+def format_of(path: Path) -> type[ResultFile]:
     from dropnet.tagging.text_files import CsvFile, JsonLinesFile
 
     match path.suffix.lower():

@@ -8,14 +8,16 @@ from functools import cached_property, reduce
 from itertools import islice, tee
 
 import msgspec
+from msgspec import Raw
 from msgspec.structs import astuple
 
 from dropnet.errors import DropnetError
 from dropnet.files import flush_to_disk, writing
-from dropnet.results import Result, json_lines
+from dropnet.results import Numbers, Result, json_lines
 from dropnet.tables import as_text
 from dropnet.tagging.journal import Checksum
 from dropnet.tagging.result_file import ResultFile, RowEmbeddings
+from dropnet.tagging.text_numbers import DECISION, SCORE, TextNumbers
 
 _PLACE_COLUMNS = (
     *("x1", "y1", "x2", "y2", "box_id", "confidence", "frame", "time"),
@@ -26,6 +28,11 @@ _encode_json = msgspec.json.Encoder().encode
 
 
 class JsonLinesFile(ResultFile):
+    @staticmethod
+    def numbers(attributes: Sequence[str]) -> Numbers:
+        vector, scores = [DECISION] * len(attributes), dict.fromkeys(attributes, SCORE)
+        return TextNumbers(_encode_json(vector), _encode_json(scores))
+
     def encode(self, results: list[Result], embeddings: RowEmbeddings = ()) -> bytes:
         return json_lines(results)
 
@@ -81,6 +88,10 @@ class JsonLinesFile(ResultFile):
 class CsvFile(JsonLinesFile):
     """Text is in quotes and numbers are bare. The `csv` module would take five times as long."""
 
+    @staticmethod
+    def numbers(attributes: Sequence[str]) -> Numbers:
+        return TextNumbers(*(_cells([kind] * len(attributes)) for kind in (DECISION, SCORE)))
+
     def header(self) -> bytes:
         layout = self.layout
         columns = [
@@ -113,7 +124,7 @@ class CsvFile(JsonLinesFile):
             _quoted(_source_cell(result.source)),
             _quoted(as_text("|".join(result.tags or ()))),
             self._numbers(result, result.vector),
-            self._numbers(result, list((result.scores or {}).values())),
+            self._numbers(result, result.scores),
             _reason_cells(result) if result.error or result.withheld else b'"","",""',
         ]
         if layout.has_boxes:
@@ -124,11 +135,18 @@ class CsvFile(JsonLinesFile):
             cells.append(self._unreliable[result.model] if result.scores else _BLANK)
         return b",".join(cells) + b"\r\n"
 
-    def _numbers(self, result: Result, values: Sequence[float] | None) -> bytes:
+    def _numbers(
+        self, result: Result, values: Raw | list[int] | dict[str, float] | None
+    ) -> bytes | Raw:
         """One cell for each attribute of the file. `values` follow the record's own scores."""
-        if values and not self.layout.has_several_models:
-            return _encode_json(values)[1:-1]
-        by_name = dict(zip(result.scores or (), values or (), strict=False))
+        if isinstance(values, Raw):
+            return values
+        if values is None:
+            return _cells([None] * len(self.layout.attributes))
+        numbers = list(values.values()) if isinstance(values, dict) else values
+        if not self.layout.has_several_models:
+            return _encode_json(numbers)[1:-1]
+        by_name = dict(zip(result.scores, numbers, strict=True))
         return _cells(map(by_name.get, self.layout.attributes))
 
     @cached_property
