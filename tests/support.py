@@ -1,6 +1,7 @@
 """Made-up data whose right answers are known, and a way to run the command."""
 
 import csv
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -52,3 +53,10 @@ def write_figures(folder, people=40, views=4):
                 Image.fromarray(figure(*labels, rng)).save(folder / f"{person}-{view}.png")
                 table.writerow([f"{person}-{view}.png", person, *labels])
     return folder / "labels.csv"
+
+
+def changed(folder, **fields):
+    """Replaces fields of a model folder's spec."""
+    spec = folder / "spec.json"
+    spec.write_text(json.dumps(json.loads(spec.read_text()) | fields))
+    return folder

@@ -1,4 +1,3 @@
-import json
 import pickle
 import queue
 import subprocess
@@ -11,7 +10,7 @@ import numpy as np
 import onnx
 import pytest
 from PIL import Image
-from support import FACES, FIXED_MODEL, PEOPLE, ROOT
+from support import FACES, FIXED_MODEL, PEOPLE, ROOT, changed
 
 from dropnet import DropnetError, ImageError, Tagger
 from dropnet.files import sha256
@@ -23,12 +22,6 @@ from dropnet.shipped_files import shipped_models
 
 def scores(results):
     return np.array([list(result.scores.values()) for result in results])
-
-
-def changed(folder, **fields):
-    spec = folder / "spec.json"
-    spec.write_text(json.dumps(json.loads(spec.read_text()) | fields))
-    return folder
 
 
 def test_every_kind_of_input_gives_the_same_scores(tagger):

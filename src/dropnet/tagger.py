@@ -100,8 +100,10 @@ class Tagger:
         self.runner = open_runner(self.model, device, precision)
         self.device, self.precision = self.runner.device, self.runner.precision
         self.threads = threads or usual_threads()
-        self._batch_size = self.runner.batch_size
+        self.batch_size = self.runner.batch_size
         self._crop_shape = self.model.spec.input_size.height, self.model.spec.input_size.width, 3
+        # A worker process puts memory that it shares with the GPU's process in its place.
+        self.batch_memory: Callable[..., Any] = partial(np.empty, dtype=np.uint8)
         self._loading = threading.Lock()
         self._scenes: SceneTagger | None = None
         self._check_graph()
@@ -171,7 +173,7 @@ class Tagger:
         if source is None:
             source = path_text(image) if isinstance(image, str | os.PathLike) else "image"
         prepared = self.prepare_boxes(source, image, as_boxes(boxes), bgr=bgr)
-        batched = batches(prepared, length=self._batch_size)
+        batched = batches(prepared, length=self.batch_size)
         return list(chain.from_iterable(map(self.tag_prepared, batched)))
 
     def tag_detections(
@@ -220,7 +222,7 @@ class Tagger:
             return work(self._prepare_batch(batch))
 
         pending = (self._take(index, image, bgr) for index, image in enumerate(images))
-        length = max(self._batch_size, _LONE_THREAD_BATCH * (self.threads == 1))
+        length = max(self.batch_size, _LONE_THREAD_BATCH * (self.threads == 1))
         cut_up = partial(batches, size_of=_EncodedSizes(), length=length)
         return map_batches(run, pending, cut_up, self.threads, live=live)
 
@@ -259,14 +261,14 @@ class Tagger:
         crops = self._stacked(prepared)
         if not len(crops):
             return np.empty((0, len(self.model.spec.attributes)), np.float32)
-        return self._checked(crops, score_in_batches(self.runner, crops, self._batch_size))
+        return self._checked(crops, score_in_batches(self.runner, crops, self.batch_size))
 
     def score_and_embed(self, prepared: Sequence[Prepared]) -> tuple[Scores, Embeddings]:
         """What `score` gives, and the same crops' features, from one pass of the network."""
         crops, attributes = self._stacked(prepared), len(self.model.spec.attributes)
         # An empty batch runs a blank crop, to learn how many features there are.
         some = crops if len(crops) else self._blank_crops(1)
-        rows = score_in_batches(self.feature_runner, some, self._batch_size)[: len(crops)]
+        rows = score_in_batches(self.feature_runner, some, self.batch_size)[: len(crops)]
         return self._checked(crops, rows[:, :attributes]), rows[:, attributes:].astype(np.float32)
 
     def results(
@@ -336,7 +338,7 @@ class Tagger:
     def _prepare_batch(self, pending: list[_Pending]) -> "_Batch":
         """Resizes each image straight into its row of the network's input."""
         batch, filled = _Batch(), 0
-        crops = np.empty((len(pending), *self._crop_shape), np.uint8)
+        crops = self.batch_memory((len(pending), *self._crop_shape))
         for item in pending:
             if isinstance(item, tuple):
                 item = self.prepare(item[0], item[1], out=crops[filled])

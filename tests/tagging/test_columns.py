@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
+import msgspec
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -19,8 +20,10 @@ from dropnet.tagging.folder_tagging import tag_into_file
 from dropnet.tagging.jobs import Portion, WholeImages, WithEmbeddings
 from dropnet.tagging.journal import read_folder, read_models
 from dropnet.tagging.layout import Layout
-from dropnet.tagging.result_file import open_result_file
+from dropnet.tagging.result_file import format_of, open_result_file
+from dropnet.tagging.text_files import JsonLinesFile
 from dropnet.tagging.walk import ImageWalk
+from dropnet.thresholds import rounded
 
 MARKS = {"hat": ["unreliable"], "bag": ["unusable"], "age_old": ["subjective"]}
 
@@ -69,6 +72,27 @@ def test_parquet_holds_the_same_records_as_json_lines(tagger):
     records = written(tagger, "out.parquet")
     without_nulls = [{k: v for k, v in record.items() if v is not None} for record in records]
     assert without_nulls == written(tagger, "out.jsonl")
+
+
+@pytest.mark.parametrize("attributes", [None, ["hat"], ["female", "upper_red"]])
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
+def test_a_formats_own_numbers_give_the_same_records(suffix, attributes):
+    tagger = Tagger(FIXED_MODEL, attributes=attributes)
+    numbers = format_of(Path(f"out.{suffix}")).numbers(tagger.attributes)
+    quick, plain = written(tagger, f"a.{suffix}", numbers=numbers), written(tagger, f"b.{suffix}")
+    for row in (*quick, *plain):
+        row |= {k: float(v) for k, v in row.items() if k.startswith("score.") and v}
+    assert quick == plain and len(quick) == 4
+
+
+def test_json_has_every_possible_score_right_under_any_name():
+    names = ['say "no"', "\0", "größe %s"]
+    scores = rounded(np.arange(100_002).reshape(-1, 3) / 1e5)
+    numbers = JsonLinesFile.numbers(names)
+    rows = json.loads(msgspec.json.encode(list(numbers(scores > 0.5, scores))))
+    assert [[by_name[name] for name in names] for _, by_name in rows] == scores.tolist()
+    assert [vector for vector, _ in rows] == (scores > 0.5).tolist()
+    assert list(numbers(scores[:0] > 0.5, scores[:0])) == []
 
 
 def test_each_format_tells_the_models_marks(marked):

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 from PIL import Image
-from support import DROPNET, FIXED_MODEL, PEOPLE
+from support import DROPNET, FIXED_MODEL, PEOPLE, changed
 
 from dropnet import DropnetError, Tagger
 from dropnet.results import json_lines
@@ -68,6 +68,26 @@ def test_a_gpu_is_called_by_the_parent_alone(own_tagger):
     assert sum(scored) == len(PATHS)  # A worker's own calls would not reach this list.
 
 
+def test_a_gpu_gets_the_right_crops_from_a_batch_in_parts_and_from_boxes(model_copy, tmp_path):
+    changed(model_copy, needs_colour=["upper_black"])  # This check reads the batch once more.
+    Image.open(PEOPLE[0]).convert("L").save(grey := str(tmp_path / "grey.png"))
+    tagger, paths = Tagger(model_copy), [grey, str(tmp_path / "missing.jpg"), *PATHS]
+
+    def portions(some):
+        for portion in WholeImages(tagger, ()).portions(some):
+            portion.results.extend(tagger.tag_boxes(portion.path, [[0, 0, 30, 60]]))
+            yield portion
+
+    def rows(cores):
+        job = SimpleNamespace(portions=portions, independent_files=True)
+        batches = run_job([tagger], job, paths, lambda results, _: json_lines(results), cores)
+        return b"".join(batch.rows for batch in batches)
+
+    expected = rows(cores=1)
+    tagger.device, tagger.batch_size = "cuda", 3
+    assert rows(cores=2) == expected
+
+
 @pytest.mark.slow
 def test_a_gpu_that_workers_queue_for_still_gets_full_batches(own_tagger, monkeypatch):
     # The parent's clock runs a minute for each call, and hardly at all while a worker decodes.
@@ -80,7 +100,7 @@ def test_a_gpu_that_workers_queue_for_still_gets_full_batches(own_tagger, monkey
         return real(crops)
 
     monkeypatch.setattr("dropnet.tagging.workers.time", now)
-    own_tagger.device, own_tagger.runner, own_tagger._batch_size = "cuda", slow, 256
+    own_tagger.device, own_tagger.runner, own_tagger.batch_size = "cuda", slow, 256
     records(own_tagger, PATHS * 15, cores=2)
     assert max(sizes) == 256
 

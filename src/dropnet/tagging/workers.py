@@ -132,9 +132,7 @@ class _Worker:
         self._channel: io.BufferedRWPair
         # What the last task took without the GPU's time, so that a busy GPU shrinks no batches.
         self.seconds = 0.0
-        sizes = [tagger.model.spec.input_size for tagger in taggers]
-        # Shared with the child. Without a GPU it is never touched, and takes no memory.
-        self._crops = mmap.mmap(-1, GPU_BATCH_SIZE * 3 * max(s.height * s.width for s in sizes))
+        self._crops = _SharedCrops(taggers)
         self._fork()
 
     def run(self, paths: list[str]) -> Any:
@@ -145,9 +143,9 @@ class _Worker:
         try:
             kind, content = self._exchange(paths)
             while kind == "crops":
-                index, name, shape = content
+                index, name, place = content
                 runner = getattr(self._taggers[index], name)
-                kind, content = self._exchange(runner(self._shared(shape)))
+                kind, content = self._exchange(runner(self._crops.at(*place)))
         except (EOFError, ConnectionError, pickle.UnpicklingError):
             raise _Died(self.stop()) from None
         except BaseException:
@@ -186,9 +184,6 @@ class _Worker:
         self.seconds += time.perf_counter() - started
         return answer
 
-    def _shared(self, shape: tuple[int, ...]) -> Crops:
-        return np.ndarray(shape, np.uint8, self._crops)
-
     def _serve(self, parent: int) -> NoReturn:
         """The child's whole life. It never returns into the parent's code, nor cleans up for it."""
         try:
@@ -201,7 +196,10 @@ class _Worker:
             self._inherited = [dict(vars(tagger)) for tagger in self._taggers]
             for index, tagger in enumerate(self._taggers):
                 tagger.threads = 1
-                for name in _RUNNERS if tagger.device != "cpu" else ():
+                if tagger.device == "cpu":
+                    continue
+                tagger.batch_memory = partial(self._crops.at, 0)
+                for name in _RUNNERS:
                     run = partial(self._run_in_parent, index, name)
                     setattr(tagger, name, _ParentRunner(tagger.device, tagger.precision, run))
             paths = pickle.load(self._channel) if os.getppid() == parent else []
@@ -217,8 +215,30 @@ class _Worker:
             os._exit(1)
 
     def _run_in_parent(self, index: int, name: str, crops: Crops) -> Any:
-        self._shared(crops.shape)[:] = crops
-        return self._exchange(("crops", (index, name, crops.shape)))
+        return self._exchange(("crops", (index, name, self._crops.share(crops))))
+
+
+class _SharedCrops:
+    """Memory that a worker shares with its parent. Without a GPU it is never touched.
+
+    The worker decodes each batch straight into the first half. Other crops go through the second.
+    """
+
+    def __init__(self, taggers: list[Tagger]) -> None:
+        count = max(GPU_BATCH_SIZE, *(tagger.batch_size for tagger in taggers))
+        sizes = [tagger.model.spec.input_size for tagger in taggers]
+        self._half = count * 3 * max(size.height * size.width for size in sizes)
+        self._bytes = np.frombuffer(mmap.mmap(-1, 2 * self._half), np.uint8)
+
+    def at(self, start: int, shape: tuple[int, ...]) -> Crops:
+        return self._bytes[start : start + math.prod(shape)].reshape(shape)
+
+    def share(self, crops: Crops) -> tuple[int, tuple[int, ...]]:
+        """Where the parent finds these crops, as the arguments of `at`."""
+        if crops.flags.c_contiguous and np.may_share_memory(crops, self._bytes):
+            return crops.ctypes.data - self._bytes.ctypes.data, crops.shape
+        self.at(self._half, crops.shape)[:] = crops
+        return self._half, crops.shape
 
 
 @dataclass

@@ -48,16 +48,16 @@ def assert_explained(done, file):
 
 
 @pytest.mark.parametrize(
-    ("name", "size"), [("out.jsonl", 0), ("out.jsonl", 45_000), ("out.parquet", 60_000)]
+    ("name", "size"), [("out.jsonl", 0), ("out.jsonl", 180_000), ("out.parquet", 240_000)]
 )
 def test_tagging_keeps_its_rows_and_goes_on(name, size, monkeypatch):
     monkeypatch.setattr(folder_tagging, "COMMIT_ROWS", 20)
-    for number in range(100):
+    for number in range(400):
         shutil.copy("crops/red-gray.png", f"crops/{number:0200}.png")
     with room_for(size):
         assert_explained(dropnet("tag crops -m model -o", name), name)
     assert ("done before" in dropnet("tag crops -m model -o", name).stderr) == (size > 0)
-    assert dropnet("find --json", name).stdout.count("\n") == 104
+    assert dropnet("find --json", name).stdout.count("\n") == 404
 
 
 @pytest.mark.parametrize("name", ["out.csv", "out.parquet"])
