@@ -49,9 +49,13 @@ def _grid(height: int, width: int) -> Indices:
     return places[2 :: height // 16, 2 :: width // 16].reshape(-1, 3).T.copy()
 
 
-def mask_colours(spec: ModelSpec, crops: Crops, scores: Scores) -> Scores:
-    """The scores, with 0 for each attribute that needs colour on each crop that has none."""
+def unseen_colours(spec: ModelSpec, crops: Crops) -> NDArray[np.bool_]:
+    """[N, A]: true for each attribute that needs colour, on each crop that has none."""
     if not spec.needs_colour or not (monochrome := lacks_colour(crops)).any():
-        return scores
-    needs_colour = np.array([name in spec.needs_colour for name in spec.attributes])
-    return np.where(monochrome[:, None] & needs_colour, 0, scores)
+        return np.zeros((len(crops), len(spec.attributes)), np.bool_)
+    return monochrome[:, None] & np.isin(spec.attributes, spec.needs_colour)
+
+
+def mask_colours(spec: ModelSpec, crops: Crops, scores: Scores) -> Scores:
+    """The scores, with 0 for each colour that a crop cannot show."""
+    return np.where(unseen_colours(spec, crops), 0, scores)

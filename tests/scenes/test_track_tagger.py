@@ -3,6 +3,7 @@ import re
 import numpy as np
 import pytest
 import supervision as sv
+from PIL import Image
 from scenes.drawn import (
     BLUE,
     DETECTOR,
@@ -13,9 +14,9 @@ from scenes.drawn import (
     with_scores,
     write_video,
 )
-from support import ROOT
+from support import PEOPLE, ROOT, changed
 
-from dropnet import TrackTagger
+from dropnet import Tagger, TrackTagger
 from dropnet.scenes.scene import SceneTagger
 from dropnet.scenes.video import Video
 
@@ -61,6 +62,18 @@ def test_a_settled_track_is_scored_less_often_and_late_frames_count_as_much(tagg
     assert len(list(rows)) == 100 - 18
     assert (result.scores["female"], result.time) == (0.8, 4.9)
     assert result.to_dict()["track"] == {"id": 3, "start": 0, "end": 4.9, "frames": 50}
+
+
+def test_grey_frames_do_not_water_down_a_tracks_colours(model_copy):
+    tagger = Tagger(changed(model_copy, needs_colour=["upper_black"]))
+    photo, tracks = Image.open(PEOPLE[0]), TrackTagger(tagger)
+    grey, box = photo.convert("L"), [[0, 0, *photo.size]]
+    alone = [tagger.tag_boxes(image, box)[0].scores for image in (grey, photo)]
+    pooled = [tracks.update(image, box, [1])[0].scores for image in (grey, photo, grey)]
+    assert alone[1]["upper_black"] > 0.001
+    assert [s["upper_black"] for s in pooled] == [0, *[alone[1]["upper_black"]] * 2]
+    mean = (2 * alone[0]["female"] + alone[1]["female"]) / 3
+    assert pooled[2]["female"] == pytest.approx(mean, abs=2e-5)
 
 
 def test_a_withheld_crop_shows_its_tracks_tags_if_there_are_any(tagger_with):

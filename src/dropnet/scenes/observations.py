@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import cv2
 import numpy as np
+from numpy.typing import NDArray
 
 from dropnet.arrays import Floats, Pixels
 from dropnet.boxes import Detections, intersections
@@ -29,6 +30,7 @@ class Observation:
     colours: Floats | None = None  # only where identity switches are looked for
     pixels: Pixels | None = None  # the crop at its own size, if it may be drawn
     scores: Floats | None = None  # None where the crop was not scored
+    shows: NDArray[np.bool_] | bool = True  # by attribute: a grey crop shows no colour
     is_withheld: bool = False
     is_doubtful: bool = False  # Our detector was only just sure enough of a person.
 

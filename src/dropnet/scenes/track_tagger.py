@@ -8,6 +8,7 @@ import numpy as np
 
 from dropnet.batching import batches
 from dropnet.boxes import as_boxes
+from dropnet.crop_checks import unseen_colours
 from dropnet.errors import DropnetError, ImageError
 from dropnet.extras import needs_extra
 from dropnet.images import ImageInput, check_image, decode
@@ -175,9 +176,11 @@ class TrackTagger:
         for batch in batches(observations):
             rows = self.tagger.score([observation.item for observation in batch])
             rejected = self.tagger.rule.rejects(rows).tolist()
-            for observation, scores, is_rejected in zip(batch, rows, rejected, strict=True):
-                observation.scores = scores
-                observation.is_withheld |= is_rejected
+            crops = np.array([observation.item.crop for observation in batch])
+            unseen = unseen_colours(self.tagger.model.spec, crops)
+            for row, observation in enumerate(batch):
+                observation.scores, observation.shows = rows[row], ~unseen[row]
+                observation.is_withheld |= rejected[row]
 
     def _track(self, seen: FrameBoxes) -> Sequence[Hashable | None]:
         if self._tracker is None and seen.observations:

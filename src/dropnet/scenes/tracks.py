@@ -35,6 +35,7 @@ class TrackState:
         self._votes = self._doubts = 0
         self._first_box, self._has_moved = first.item.box, False
         self._total: Floats = np.zeros(())
+        self._showing: Floats = np.zeros(())  # frames, by attribute
         self._usable = self._weight = 0  # frames that were not withheld; those up to the last score
         self._colours: Floats = np.zeros(())
         self._successor: TrackState | None = None
@@ -72,8 +73,11 @@ class TrackState:
         return self
 
     def scores(self) -> Floats:
-        """The mean over its frames. A scored crop stands for the frames skipped before it."""
-        return self._total / self._weight
+        """Each attribute's mean over the frames that show it, or 0 if none does.
+
+        A scored crop stands for the frames that were skipped before it.
+        """
+        return self._total / np.maximum(self._showing, 1)
 
     def track(self, state: str | None = None) -> Track | None:
         return None if self.id is None else Track(self.id, self.start, self.end, self.frames, state)
@@ -98,6 +102,7 @@ class TrackState:
         if observation.scores is not None:
             skipped = self._usable - self._weight
             self._total = self._total + skipped * observation.scores.astype(np.float64)
+            self._showing = self._showing + skipped * observation.shows
             self._weight, self.pooled = self._usable, self.pooled + 1
         if observation.colours is not None:
             share = 1 / min(self._usable, _REMEMBERED_CROPS)
