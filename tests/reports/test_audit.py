@@ -121,7 +121,7 @@ def test_a_run_that_cannot_be_audited_says_why(make_run, tmp_path):
     with pytest.raises(DropnetError, match=r"no evidence\.npz"):
         audit(folder)
     write_run(folder, replace(run, outcome=None))
-    with pytest.raises(DropnetError, match="has not finished"):
+    with pytest.raises(DropnetError, match="is not trained yet"):
         audit(folder)
 
 

@@ -4,11 +4,13 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from support import FIXED_MODEL, dropnet, figure
+from support import FACES, FIXED_MODEL, PEOPLE, dropnet, figure
 from train.training import run_text, save
 
 from dropnet import DropnetError, Tagger
+from dropnet.images import load_crop
 from dropnet.model_folder import ModelFolder
+from dropnet.shipped_files import shipped_models
 from dropnet.train import finetune
 from dropnet.train.losses import make_criterion
 from dropnet.train.network import DropNet
@@ -53,6 +55,21 @@ def test_the_network_starts_with_the_models_scores_matched_by_name(tiny_model, l
     expected = torch.from_numpy(Tagger(tiny_model, precision="fp32").runner(crops)).double().logit()
     np.testing.assert_allclose(found[:, [2, 0]], expected, rtol=0.02)
     assert torch.equal(network.classifier.weight[1], untouched)
+
+
+@pytest.mark.parametrize("name", shipped_models())
+def test_a_shipped_models_8_bit_weights_give_its_scores(name):
+    model = ModelFolder.open(name)
+    names = model.spec.attributes
+    recipe = Recipe(backbone=model.spec.provenance.backbone, epochs=1, loss=Loss("ce"))
+    network = DropNet(recipe, len(names))
+    criterion = make_criterion(recipe, names, np.full(len(names), 0.5), network.feature_count)
+    finetune.load_model(network, model, names, criterion)
+    examples = FACES if model.spec.subject == "face" else PEOPLE
+    crops = np.stack([load_crop(path, model.spec.input_size) for path in examples])
+    found = criterion.log_odds(torch.from_numpy(network.predict(crops))).sigmoid().numpy()
+    differences = np.abs(found - Tagger(name, precision="fp32").runner(crops))
+    assert differences.max() < 0.05 and differences.mean() < 0.005
 
 
 def test_the_old_attributes_are_kept_with_their_thresholds_and_terms(tiny_model, stripes, tmp_path):

@@ -18,7 +18,7 @@ from dropnet.export.graph_edit import Ranges
 from dropnet.export.int8.equalise import equalised
 from dropnet.export.int8.quantise import activation_ranges, quantise, quantised_tensors
 from dropnet.export.int8.rounding import with_rounded_weights
-from dropnet.export.model_files import Weights, graph_files, write_model
+from dropnet.export.model_files import graph_files, write_model
 from dropnet.export.new_folder import check_unused
 from dropnet.scoring.parity import Reference
 from dropnet.scoring.seen_crops import SeenCrops
@@ -34,6 +34,7 @@ from dropnet.train.run_folder import (
     read_finished_run,
     read_samples,
 )
+from dropnet.weights import Weights
 
 
 def export_run(run_folder: Path, out: Path, log: Callable[[str], None]) -> ModelSpec:

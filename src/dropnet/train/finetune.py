@@ -1,11 +1,8 @@
 """Starts a network from a model folder, and makes that model the teacher of what it knows."""
 
-import json
 from collections.abc import Sequence
 
 import numpy as np
-import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -17,8 +14,9 @@ from dropnet.train.checkpoint import load_strictly
 from dropnet.train.distillation import Teacher
 from dropnet.train.losses.base import Criterion
 from dropnet.train.network import DropNet, Outputs
+from dropnet.weights import Weights
 
-_MAX_SCORE_DIFFERENCE = 0.05  # The stored weights are in FP16.
+_MAX_SCORE_DIFFERENCE = 0.05  # The stored weights are rounded.
 
 
 @torch.no_grad()
@@ -26,11 +24,9 @@ def load_model(
     network: DropNet, model: ModelFolder, attributes: Sequence[str], criterion: Criterion
 ) -> None:
     """Makes the network give the model's scores. Its other attributes keep their first weights."""
-    weights = safetensors.torch.load(model.weights())
-    assert model.spec.weights
-    path = model.path / model.spec.weights.name
-    with safetensors.safe_open(path, "pt") as file:
-        stored_names = json.loads(file.metadata()["attributes"])
+    file = Weights.of(model)
+    weights = {name: torch.tensor(values) for name, values in file.tensors.items()}
+    stored_names = file.attributes
     theirs = {plain_name(name): at for at, name in enumerate(stored_names)}
     rows = [at for at, name in enumerate(attributes) if plain_name(name) in theirs]
     columns = [theirs[plain_name(attributes[row])] for row in rows]
@@ -44,7 +40,7 @@ def load_model(
             weights[name] = own.index_put(
                 (torch.tensor(rows).long(),), stored / criterion.log_odds_scale
             )
-    load_strictly(network, weights, path)
+    load_strictly(network, weights, model.path)
 
     # Weights also fit a network that computes something else, as with another activation.
     size = model.spec.input_size

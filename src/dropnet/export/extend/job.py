@@ -20,7 +20,7 @@ from dropnet.export import adapting
 from dropnet.export.card import about_in, model_card
 from dropnet.export.checks import FP32_CROPS, CheckedGraphs, augmented_sample
 from dropnet.export.extend.graph import Features
-from dropnet.export.model_files import Weights, write_model
+from dropnet.export.model_files import write_model
 from dropnet.export.new_folder import check_unused
 from dropnet.model_folder import ModelFolder
 from dropnet.runners.base import score_in_batches
@@ -33,6 +33,7 @@ from dropnet.scoring.seen_crops import SeenCrops
 from dropnet.scoring.verdicts import Verdict, marks_by_attribute, verdicts
 from dropnet.spec import CROP_ATTRIBUTE, ModelSpec, Vocabulary
 from dropnet.thresholds import DecisionRule, rules_by_set
+from dropnet.weights import Weights
 
 _INT8_CROPS = 1024
 
@@ -54,7 +55,8 @@ def extend_model(
 ) -> Extended:
     """Adds each labelled attribute that the model lacks. Writes the whole folder, or nothing."""
     check_unused(out)
-    old, weights, seen = model.spec, Weights.of(model), SeenCrops.of(model)
+    old, seen = model.spec, SeenCrops.of(model)
+    weights = Weights.of(model) if old.weights else None
     labelled, missing = adapting.read_labelled(
         model, data, lambda each: [each.train, each.validation], log
     )

@@ -9,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 from rich.progress import Progress
 
-from dropnet.crop_checks import lacks_colour
+from dropnet.crop_checks import unseen_colours
 from dropnet.data import LabelledCrops
 from dropnet.data.fingerprints import fingerprints
 from dropnet.data.split import split_units
@@ -18,7 +18,7 @@ from dropnet.export import adapting
 from dropnet.export.card import about_in, model_card
 from dropnet.export.checks import FP32_CROPS, CheckedGraphs, augmented_sample
 from dropnet.export.graph_edit import graph_logits, recalibrated
-from dropnet.export.model_files import Weights, write_model
+from dropnet.export.model_files import write_model
 from dropnet.export.new_folder import check_unused
 from dropnet.export.recalibrate import fitting
 from dropnet.model_folder import ModelFolder
@@ -27,6 +27,7 @@ from dropnet.scoring.parity import Reference
 from dropnet.scoring.seen_crops import SeenCrops, unseen_rows
 from dropnet.scoring.verdicts import marks_by_attribute, verdicts_of_decisions
 from dropnet.spec import ModelSpec, Target
+from dropnet.weights import Weights
 
 # On a few hundred crops, one changed decision about a rare attribute would decide INT8's check.
 _INT8_CROPS = 8192
@@ -51,7 +52,7 @@ def calibrate_model(
 ) -> Recalibrated:
     """Writes the whole folder, or nothing. The target named "" is for all refitted attributes."""
     check_unused(out)
-    old, weights = model.spec, Weights.of(model)
+    old, weights = model.spec, Weights.of(model) if model.spec.weights else None
     labelled, missing = adapting.read_labelled(
         model, data, lambda each: [each.validation or each.train], log
     )
@@ -61,7 +62,7 @@ def calibrate_model(
     with adapting.decoded(model, labelled, progress) as crops:
         labels = labelled.labels_in(old)
         # Their scores are 0 whatever the fit is, so their labels would only mislead it.
-        labels[np.ix_(lacks_colour(crops), np.isin(old.attributes, old.needs_colour))] = np.nan
+        labels[unseen_colours(old, crops)] = np.nan
         names = fitting.refittable(old, labels)
         _check_labels(model, labelled, names, targets, log)
         aims = {name: aim for name in names if (aim := targets.get(name, targets.get("")))}

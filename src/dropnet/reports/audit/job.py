@@ -20,7 +20,7 @@ from dropnet.reports.offline_page import is_generated
 from dropnet.spec import CROP_ATTRIBUTE, Vocabulary
 from dropnet.tables import as_text
 from dropnet.train.evidence import Evidence, read_evidence
-from dropnet.train.run_folder import read_run
+from dropnet.train.run_folder import read_finished_run
 
 SUSPECTS_FILE = "suspects.csv"
 REVIEW_FILE = "review.html"
@@ -38,7 +38,7 @@ class Audit:
 
 def audit(folder: Path, out: Path, data: Sequence[Path], limit: int, progress: Progress) -> Audit:
     """Writes the list, and a page with its first `limit` labels. `data` is where the data moved."""
-    crops, evidence = _read_finished_run(folder)
+    crops, evidence = _read_labels_and_evidence(folder)
     for place in data:
         crops = replace(crops, paths=relocate(crops.paths, place))
     missing = [path for path in crops.paths if not path.is_file()]
@@ -81,10 +81,8 @@ def relocate(paths: Sequence[Path], place: Path) -> list[Path]:
     return [moved.get(path) or path for path in paths]
 
 
-def _read_finished_run(folder: Path) -> tuple[LabelledCrops, Evidence]:
-    run = read_run(folder)
-    if not run.outcome:
-        raise DropnetError(f"{folder} has not finished training. Repeat its command to resume it.")
+def _read_labels_and_evidence(folder: Path) -> tuple[LabelledCrops, Evidence]:
+    run = read_finished_run(folder)
     evidence = read_evidence(folder)
     attributes, columns = run.vocabulary.attributes, evidence.labels.shape[1]
     # The network's last output may be the crop check, for which no table gave labels.
