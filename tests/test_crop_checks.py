@@ -43,6 +43,13 @@ def test_bars_are_cut_off_a_picture_that_was_resized_with_them():
     np.testing.assert_allclose(trim_padding(enlarged).shape[1], 2 * CROPS[0].shape[1], atol=2)
 
 
+def test_a_mark_in_a_bars_corner_does_not_keep_the_bar():
+    crop = np.asarray(Image.open(PEOPLE[0]).resize((64, 128)))
+    marked = np.pad(crop, ((0, 0), (32, 32), (0, 0)))
+    marked[-3:, -3:] = 12
+    assert trim_padding(marked).shape == crop.shape
+
+
 def test_real_crops_plain_backdrops_and_blank_pictures_are_not_cut():
     backdrop = cv2.ellipse(
         np.full((160, 120, 3), 255, np.uint8), (60, 80), (25, 60), 0, 0, 360, (90, 40, 40), -1

@@ -96,9 +96,9 @@ def map_batches(
     """Yields `work` of each batch in order. If `live` input pauses, all that came is finished."""
     for burst in _LiveInput(items).bursts() if live else [items]:
         batched = cut_up(burst)
-        first = list(islice(batched, 2))
+        first = list(islice(batched, min(threads, 2)))
         if len(first) < 2:  # A thread would cost a single crop as much as the network does.
-            yield from map(work, first)
+            yield from map(work, chain(first, batched))
         else:
             ahead = max(_ITEMS_AHEAD // max(len(first[0]), BATCH_SIZE), 2)
             yield from map_in_order(work, chain(first, batched), threads, ahead)

@@ -53,8 +53,8 @@ class Jpeg:
             self.content = self.content[: len(self.content.rstrip(b"\0")) + 1] + _END
         is_cmyk = self._components == 4
         height, width = -(-self.height // reduction), -(-self.width // reduction)
-        # Off by a byte, since libjpeg-turbo writes aligned rows past the CPU's cache. That makes a
-        # small crop take half as long again.
+        # The buffer starts at an odd address. libjpeg-turbo writes aligned rows past the CPU's
+        # cache, and a small crop then takes half as long again.
         buffer = np.empty(1 + height * width * (4 if is_cmyk else 3), np.uint8)[1:]
         try:
             pixels = simplejpeg.decode_jpeg(

@@ -49,20 +49,21 @@ def trim_padding(pixels: Pixels) -> Pixels:
 
 def _plain_sides(pixels: Pixels) -> list[bool]:
     """Whether the top, bottom, left and right may be a bar. This settles nearly every real crop."""
-    # Green stands for all channels. The corners alone rule out most sides.
-    top_left, top_right = pixels.item(0, 0, 1), pixels.item(0, -1, 1)
-    bottom_left, bottom_right = pixels.item(-1, 0, 1), pixels.item(-1, -1, 1)
+    height, width, _ = pixels.shape
+    down, across = (height - 1) // _LEAST_SIDE, (width - 1) // _LEAST_SIDE
+    # Green stands for all channels. Two of a side's points rule out most sides.
+    at, y, x = pixels.item, down * _LEAST_SIDE, across * _LEAST_SIDE
     return [
-        abs(top_left - top_right) <= _SAME and _is_even(pixels[0, :, 1]),
-        abs(bottom_left - bottom_right) <= _SAME and _is_even(pixels[-1, :, 1]),
-        abs(top_left - bottom_left) <= _SAME and _is_even(pixels[:, 0, 1]),
-        abs(top_right - bottom_right) <= _SAME and _is_even(pixels[:, -1, 1]),
+        abs(at(0, 0, 1) - at(0, x, 1)) <= _SAME and _is_even(pixels[0, ::across, 1]),
+        abs(at(-1, 0, 1) - at(-1, x, 1)) <= _SAME and _is_even(pixels[-1, ::across, 1]),
+        abs(at(0, 0, 1) - at(y, 0, 1)) <= _SAME and _is_even(pixels[::down, 0, 1]),
+        abs(at(0, -1, 1) - at(y, -1, 1)) <= _SAME and _is_even(pixels[::down, -1, 1]),
     ]
 
 
-def _is_even(line: _Lines) -> bool:
-    points = sorted(line[:: (len(line) - 1) // _LEAST_SIDE].tobytes())
-    return points[-1] - points[0] <= _SAME
+def _is_even(points: _Lines) -> bool:
+    levels = sorted(points.tobytes())
+    return levels[-1] - levels[0] <= _SAME
 
 
 def _deviations(lines: _Lines) -> _Lines:

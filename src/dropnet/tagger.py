@@ -1,5 +1,6 @@
 """`Tagger`: images in, result records out."""
 
+import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 MIN_SIDE = 12
 # Long batches spread NumPy's cost for each call. Several threads need short ones to share the work.
 _LONE_THREAD_BATCH = 128
+_SMALL_CROP_BYTES = 2**16  # Beside a larger crop's network, that cost is negligible.
 _DETECT_ADVICE = "For a whole scene, use --detect (tag_scene in Python, ?detect=true over REST)."
 _Done = TypeVar("_Done")
 
@@ -102,7 +104,7 @@ class Tagger:
         self.threads = threads or usual_threads()
         self.batch_size = self.runner.batch_size
         self._crop_shape = self.model.spec.input_size.height, self.model.spec.input_size.width, 3
-        # A worker process puts memory that it shares with the GPU's process in its place.
+        # Allocates a batch. A worker process replaces it, to share its batches with a GPU.
         self.batch_memory: Callable[..., Any] = partial(np.empty, dtype=np.uint8)
         self._loading = threading.Lock()
         self._scenes: SceneTagger | None = None
@@ -222,7 +224,9 @@ class Tagger:
             return work(self._prepare_batch(batch))
 
         pending = (self._take(index, image, bgr) for index, image in enumerate(images))
-        length = max(self.batch_size, _LONE_THREAD_BATCH * (self.threads == 1))
+        length = self.batch_size
+        if self.threads == 1 and math.prod(self._crop_shape) <= _SMALL_CROP_BYTES:
+            length = max(length, _LONE_THREAD_BATCH)
         cut_up = partial(batches, size_of=_EncodedSizes(), length=length)
         return map_batches(run, pending, cut_up, self.threads, live=live)
 

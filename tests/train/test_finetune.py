@@ -4,6 +4,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 from support import FACES, FIXED_MODEL, PEOPLE, dropnet, figure
 from train.training import run_text, save
 
@@ -70,6 +71,10 @@ def test_a_shipped_models_8_bit_weights_give_its_scores(name):
     found = criterion.log_odds(torch.from_numpy(network.predict(crops))).sigmoid().numpy()
     differences = np.abs(found - Tagger(name, precision="fp32").runner(crops))
     assert differences.max() < 0.05 and differences.mean() < 0.005
+
+    nearly_the_same = DropNet(replace(recipe, activation="leaky_relu"), len(names))
+    with pytest.raises(DropnetError, match="set the same"):
+        finetune.load_model(nearly_the_same, model, names, criterion)
 
 
 def test_the_old_attributes_are_kept_with_their_thresholds_and_terms(tiny_model, stripes, tmp_path):

@@ -46,7 +46,7 @@ class Job(Protocol):
 
 
 class WholeImages:
-    """Takes each file for a crop. `numbers` is that of the format which its records go into."""
+    """Takes each file for a crop. `numbers` comes from the result file's format, for speed."""
 
     has_boxes = False
     independent_files = True
@@ -71,7 +71,8 @@ class WholeImages:
             tag = partial(tagger.tag_prepared, numbers=self._numbers)
             results = chain.from_iterable(tagger.map_prepared(tag, to_tag))
             return (Portion(next(named), [result]) for result in results)
-        rows = chain.from_iterable(tagger.map_prepared(partial(tag_and_embed, tagger), to_tag))
+        embed = partial(tag_and_embed, tagger, numbers=self._numbers)
+        rows = chain.from_iterable(tagger.map_prepared(embed, to_tag))
         return (Portion(next(named), [result], 1, [embedding]) for result, embedding in rows)
 
 
@@ -114,10 +115,10 @@ class WithEmbeddings:
 
 
 def tag_and_embed(
-    tagger: Tagger, prepared: Sequence[Prepared]
+    tagger: Tagger, prepared: Sequence[Prepared], numbers: Numbers | None = None
 ) -> list[tuple[Result, Floats | None]]:
     """Each record with its embedding, from one pass. A record without a vector has none."""
     scores, features = tagger.score_and_embed(prepared)
-    results, rows = tagger.results(prepared, scores, tagger.rule), iter(features)
+    results, rows = tagger.results(prepared, scores, tagger.rule, numbers), iter(features)
     every = [None if item.crop is None else next(rows) for item in prepared]
     return [(r, None if r.withheld else row) for r, row in zip(results, every, strict=True)]

@@ -16,7 +16,10 @@ from dropnet.train.losses.base import Criterion
 from dropnet.train.network import DropNet, Outputs
 from dropnet.weights import Weights
 
-_MAX_SCORE_DIFFERENCE = 0.05  # The stored weights are rounded.
+# In log odds, which a calibration's offsets do not affect. Weights in 8 bits move them by up to
+# 0.35, and a wrong activation by 1.5 or more.
+_MAX_DIFFERENCE = 0.8
+_LEAST_SCORE = 1e-6
 
 
 @torch.no_grad()
@@ -40,16 +43,17 @@ def load_model(
             weights[name] = own.index_put(
                 (torch.tensor(rows).long(),), stored / criterion.log_odds_scale
             )
-    load_strictly(network, weights, model.path)
+    assert model.spec.weights
+    load_strictly(network, weights, model.path / model.spec.weights.name)
 
     # Weights also fit a network that computes something else, as with another activation.
     size = model.spec.input_size
     ramp = torch.linspace(0, 255, size.height).round().view(1, 1, -1, 1)
     pixels = ramp.expand(1, 3, size.height, size.width)
     shared = [stored_names[column] for column in columns]
-    expected = as_teacher(model, shared).predict(pixels).logits.sigmoid()
-    found = criterion.log_odds(network.eval()(pixels).logits)[:, rows].sigmoid()
-    if not torch.allclose(found, expected, atol=_MAX_SCORE_DIFFERENCE):
+    expected = as_teacher(model, shared).predict(pixels).logits
+    found = criterion.log_odds(network.eval()(pixels).logits)[:, rows].sigmoid().logit(_LEAST_SCORE)
+    if not torch.allclose(found, expected, atol=_MAX_DIFFERENCE):
         raise DropnetError(
             f"With its weights, the network does not give the scores of {model.name}. If that "
             "model's recipe set an activation or a patch_size, set the same in this one."
@@ -64,6 +68,6 @@ def as_teacher(model: ModelFolder, attributes: Sequence[str]) -> Teacher:
     def predict(pixels: Tensor) -> Outputs:
         crops = pixels.round().byte().permute(0, 2, 3, 1).cpu().numpy()
         scores = torch.from_numpy(runner(np.ascontiguousarray(crops))[:, columns])
-        return Outputs(scores.to(pixels.device).logit(1e-6), pixels[:, :0, 0, 0])
+        return Outputs(scores.to(pixels.device).logit(_LEAST_SCORE), pixels[:, :0, 0, 0])
 
     return Teacher(model.spec.input_size, attributes, predict)
