@@ -89,15 +89,18 @@ def label_views(
 
     columns = [at for at, name in enumerate(outputs) if name in teacher.attributes]
     theirs = torch.tensor([teacher.attributes.index(outputs[at]) for at in columns], device=device)
-    task, batches = progress.add_task("Labelling", total=count), []
+    # Allocated whole: small tensors between each batch's large ones would fragment the heap.
+    logits, features = torch.empty(count, len(columns), device=device), torch.empty(0)
+    task = progress.add_task("Labelling", total=count)
     for start in range(0, count, _LABELLING_BATCH):
-        some = views.take(slice(start, start + _LABELLING_BATCH))
-        logits, features = teacher.predict(render(pictures.store, some, teacher.size))
-        batches.append((logits[:, theirs], features.half()))
-        progress.advance(task, len(logits))
+        some = slice(start, start + _LABELLING_BATCH)
+        outputs = teacher.predict(render(pictures.store, views.take(some), teacher.size))
+        if start == 0:
+            features = logits.new_empty((count, outputs.features.shape[1]), dtype=torch.half)
+        logits[some], features[some] = outputs.logits[:, theirs], outputs.features
+        progress.advance(task, len(outputs.logits))
     progress.remove_task(task)
 
-    logits, features = map(torch.cat, zip(*batches, strict=True))
     centres, sample = logits.sigmoid().mean(0).logit(2e-3), features[:_STATISTICS_VIEWS].float()
     mean = sample.mean(0)
     features.sub_(mean).div_((sample - mean).square().mean(0).sqrt().clamp(min=1e-3))
