@@ -13,9 +13,11 @@ from dropnet.images import load_crop
 from dropnet.model_folder import ModelFolder
 from dropnet.shipped_files import shipped_models
 from dropnet.train import finetune
+from dropnet.train.checkpoint import read_network
 from dropnet.train.losses import make_criterion
 from dropnet.train.network import DropNet
 from dropnet.train.recipe import Loss, Recipe
+from dropnet.weights import Weights
 
 pytestmark = pytest.mark.slow
 
@@ -98,6 +100,28 @@ def test_the_old_attributes_go_when_asked(tiny_model, stripes, tmp_path):
     assert run_text(RECIPE, stripes, tmp_path / "run", **options).vocabulary.attributes == (
         "stripe",
     )
+
+
+def test_a_run_that_keeps_outputs_moves_the_backbone_less(tiny_model, stripes, tmp_path):
+    start = Weights.of(ModelFolder.open(tiny_model)).tensors
+    kernel = max((name for name in start if start[name].ndim == 4), key=lambda n: start[n].size)
+
+    def moved(name, **optimiser):
+        options = "".join(f", {key} = {value}" for key, value in optimiser.items())
+        recipe = RECIPE.replace("0.005", f"0.005{options}")
+        run = run_text(recipe, stripes, tmp_path / name, start_from=str(tiny_model), epochs=2)
+        weights = read_network(tmp_path / name, run).state_dict()
+        return np.abs(weights[kernel].numpy() - start[kernel]).mean()
+
+    assert moved("default") < moved("free", backbone_share=1) / 3
+
+
+def test_frozen_statistics_survive_a_training_step():
+    network = DropNet(Recipe(backbone="test_resnet"), 2)
+    network.frozen_statistics = True
+    before = [buffer.clone() for buffer in network.buffers()]
+    network.train()(torch.rand(4, 3, 32, 32) * 255)
+    assert network.training and all(map(torch.equal, before, network.buffers()))
 
 
 def test_a_model_without_weights_is_refused_with_the_way_out(stripes, tmp_path):

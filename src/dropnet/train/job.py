@@ -144,6 +144,7 @@ class _Job:
             network.feature_count("A student")
         if self.run.inherited:
             network.feature_count("Without --drop-attributes, fine-tuning")
+            network.frozen_statistics = recipe.backbone_multiplier < 1
         return network
 
     def _initialise(self, network: DropNet, labels: LabelTerm) -> None:

@@ -95,7 +95,7 @@ def learning_rate(recipe: Recipe, epoch: float) -> float:
 
 def _set_learning_rates(state: TrainingState, epoch: float) -> None:
     rate, settings = learning_rate(state.recipe, epoch), state.recipe.optimiser
-    backbone_rate = rate * settings.backbone_multiplier * (epoch >= settings.head_epochs)
+    backbone_rate = rate * state.recipe.backbone_multiplier * (epoch >= settings.head_epochs)
     for group in state.optimiser.param_groups:
         group["lr"].fill_(backbone_rate if group["backbone"] else rate)
 

@@ -36,6 +36,7 @@ class DropNet(nn.Module):
         for name in ("mean", "std"):
             values = torch.tensor(self.backbone.pretrained_cfg[name])
             self.register_buffer(name, 255 * values.view(1, 3, 1, 1))
+        self.frozen_statistics = False  # Batch norms then keep theirs in training too.
         self.standardise: nn.Module = nn.Identity()
         if recipe.standardise_features:
             self.standardise = _Standardise(self.feature_count("standardise_features"))
@@ -55,6 +56,12 @@ class DropNet(nn.Module):
         features = self.standardise(self.backbone.forward_head(maps, pre_logits=True).float())
         with torch.autocast(pixels.device.type, enabled=False):
             return Outputs(self.classifier(features), features)
+
+    def train(self, mode: bool = True) -> "DropNet":
+        super().train(mode)
+        for layer in self._batch_norms() if self.frozen_statistics else ():
+            layer.eval()
+        return self
 
     @property
     def classifier(self) -> nn.Linear | None:

@@ -20,6 +20,8 @@ from dropnet.train.recipe import Recipe
 from dropnet.train.run_folder import FORMAT_VERSION, Run, read_finished_run, with_format_1_defaults
 
 _FREE_TO_CHANGE = ("about", "subject", "subjective", "needs_colour", "cuda_graph")
+# Distillation holds the old outputs only on the given crops. A slow backbone holds them elsewhere.
+_INHERITING_MULTIPLIER = 0.1
 
 
 def plan(recipe: Recipe, inputs: Inputs) -> Run:
@@ -29,7 +31,7 @@ def plan(recipe: Recipe, inputs: Inputs) -> Run:
     vocabulary, inherited = _outputs(recipe, inputs, start.spec if start else None)
     if unlabelled and not (recipe.has_teacher or inherited):
         raise DropnetError("Unlabelled crops need a [teacher] in the recipe, or --teacher.")
-    recipe = _completed(recipe, training, vocabulary)
+    recipe = _completed(recipe, training, vocabulary, inherits=bool(inherited))
     recipe = replace(recipe, subject=recipe.subject or inputs.subject)
     for key in ("subjective", "needs_colour", "equal_error_rate", "min_thresholds"):
         for name in getattr(recipe, key):
@@ -121,7 +123,9 @@ def _outputs(
     return vocabulary_of(names, groups), inherited
 
 
-def _completed(recipe: Recipe, training: LabelledCrops, vocabulary: Vocabulary) -> Recipe:
+def _completed(
+    recipe: Recipe, training: LabelledCrops, vocabulary: Vocabulary, *, inherits: bool = False
+) -> Recipe:
     if recipe.start_from:
         model = ModelFolder.open(recipe.start_from)
         spec, names = model.spec, vocabulary.attributes
@@ -141,7 +145,9 @@ def _completed(recipe: Recipe, training: LabelledCrops, vocabulary: Vocabulary) 
             needs_colour=joined(recipe.needs_colour, spec.needs_colour),
         )
     size = recipe.input_size or cache.usual_input_size(training.paths)
-    recipe = replace(recipe, input_size=size)
+    multiplier = recipe.optimiser.backbone_multiplier or (_INHERITING_MULTIPLIER if inherits else 1)
+    optimiser = replace(recipe.optimiser, backbone_multiplier=multiplier)
+    recipe = replace(recipe, input_size=size, optimiser=optimiser)
     if teacher := recipe.teacher:
         if not teacher.start_from:
             teacher = replace(teacher, input_size=teacher.input_size or recipe.input_size)

@@ -47,8 +47,9 @@ class Loss(_Section, frozen=True):
 
 class Optimiser(_Section, frozen=True):
     learning_rate: Positive | None = None  # None: by where the weights start
-    backbone_multiplier: Annotated[float, Meta(gt=0, le=1)] = field(
-        default=1, name="backbone_share"
+    # None: a tenth if a starting model's outputs are kept by distillation, and else 1
+    backbone_multiplier: Annotated[float, Meta(gt=0, le=1)] | None = field(
+        default=None, name="backbone_share"
     )
     head_epochs: NotNegative = 0  # Linear probing: the backbone starts to learn after these.
     weight_decay: NotNegative = 0.05
@@ -150,6 +151,10 @@ class Recipe(_Section, frozen=True):
     @property
     def learning_rate(self) -> float:
         return self.optimiser.learning_rate or (6e-4 if self.start_from else 8e-4)
+
+    @property
+    def backbone_multiplier(self) -> float:
+        return self.optimiser.backbone_multiplier or 1
 
     @property
     def ramp_epochs(self) -> float:

@@ -96,10 +96,11 @@ def read_finished_run(folder: Path) -> Run:
 def with_format_1_defaults(recipe: Recipe, size: InputSize) -> Recipe:
     """Fills in what format 1 left open, since the defaults have changed."""
     rate = recipe.optimiser.learning_rate or (6e-4 if recipe.start_from else 1.5e-3)
+    multiplier = recipe.backbone_multiplier
     return replace(
         recipe,
         input_size=recipe.input_size or size,
-        optimiser=replace(recipe.optimiser, learning_rate=rate),
+        optimiser=replace(recipe.optimiser, learning_rate=rate, backbone_multiplier=multiplier),
         teacher=recipe.teacher and with_format_1_defaults(recipe.teacher, size),
     )
 

@@ -66,7 +66,7 @@ class TrainingState(nn.Module):
     def _parameter_groups(self) -> list[dict[str, Any]]:
         """Only kernels decay. Each rate is a tensor, which a CUDA graph can read again."""
         settings = self.recipe.optimiser
-        own_rate = settings.backbone_multiplier < 1 or settings.head_epochs
+        own_rate = self.recipe.backbone_multiplier < 1 or settings.head_epochs
         backbone = self.network.backbone_parameters() if own_rate else set()
         groups: dict[tuple[bool, bool], list[Tensor]] = defaultdict(list)
         for weights in self.parameters():
