@@ -48,7 +48,8 @@ def run(options: argparse.Namespace) -> None:
 
             part, card = measured_part(measured, *tables[1:]), model / CARD_FILE
             write_atomically(card, with_part(card.read_text(encoding="utf-8"), part).encode())
-            write_chart(options.chart, measured)
+            if name != "pedestrian-fast":  # The chart has one panel for each subject.
+                write_chart(options.chart, measured)
 
 
 def main() -> None:

@@ -103,3 +103,4 @@ SUITES = {
         heights=(64, 32, 24, 16),
     ),
 }
+SUITES["pedestrian-fast"] = SUITES["pedestrian"]

@@ -12,7 +12,7 @@ def test_the_default_file_states_the_defaults():
 
 @pytest.mark.parametrize(
     ("name", "size"),
-    [("pedestrian", (128, 64)), ("face", (128, 128))],
+    [("pedestrian", (128, 64)), ("pedestrian-fast", (128, 64)), ("face", (128, 128))],
 )
 def test_each_shipped_model_has_its_recipe(name, size):
     from dropnet.model_folder import ModelFolder

@@ -13,7 +13,7 @@ from typer.core import TyperCommand, TyperOption
 from dropnet.errors import DropnetError
 
 Model = Annotated[
-    str, Option("--model", "-m", help="A shipped model (pedestrian, face), or a model folder.")
+    str, Option("--model", "-m", help="pedestrian, pedestrian-fast, face, or a model folder.")
 ]
 Device = Annotated[str, Option(help="auto, cpu, cuda or tensorrt.")]
 Precision = Annotated[

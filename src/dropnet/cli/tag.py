@@ -38,7 +38,7 @@ class ModelOptions:
             "--model",
             "-m",
             metavar="MODEL",
-            help="A shipped model (pedestrian, face), or a model folder. --detect takes several.",
+            help="pedestrian, pedestrian-fast, face, or a model folder. --detect takes several.",
         ),
     ]
     thresholds: ThresholdSet = "f1"
