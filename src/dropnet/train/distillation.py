@@ -94,11 +94,11 @@ def label_views(
     task = progress.add_task("Labelling", total=count)
     for start in range(0, count, _LABELLING_BATCH):
         some = slice(start, start + _LABELLING_BATCH)
-        outputs = teacher.predict(render(pictures.store, views.take(some), teacher.size))
+        taught = teacher.predict(render(pictures.store, views.take(some), teacher.size))
         if start == 0:
-            features = logits.new_empty((count, outputs.features.shape[1]), dtype=torch.half)
-        logits[some], features[some] = outputs.logits[:, theirs], outputs.features
-        progress.advance(task, len(outputs.logits))
+            features = logits.new_empty((count, taught.features.shape[1]), dtype=torch.half)
+        logits[some], features[some] = taught.logits[:, theirs], taught.features
+        progress.advance(task, len(taught.logits))
     progress.remove_task(task)
 
     centres, sample = logits.sigmoid().mean(0).logit(2e-3), features[:_STATISTICS_VIEWS].float()
