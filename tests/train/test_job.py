@@ -78,7 +78,8 @@ def test_a_run_takes_over_new_descriptions_and_keeps_its_provenance(figures, kil
         recipe = replace(recipe, about=about, subject=subject, subjective=("red_top",))
         run_recipe(recipe, [figures], killed)
         stored = read_run(killed)
-        assert (stored.recipe, stored.provenance) == (recipe, started)
+        completed = replace(recipe, optimiser=replace(recipe.optimiser, backbone_multiplier=1))
+        assert (stored.recipe, stored.provenance) == (completed, started)
         assert len(stored.outcome.history) == 4
 
 
