@@ -155,6 +155,7 @@ def _on_this_machine(
     from dropnet.tagging.jobs import WholeImages, WithEmbeddings
     from dropnet.tagging.result_file import format_of
     from dropnet.tagging.storage import is_url
+    from dropnet.tagging.text_files import JsonLinesFile
     from dropnet.tagging.walk import ImageWalk
 
     if any(map(is_url, [*paths, output or ""])):
@@ -170,7 +171,8 @@ def _on_this_machine(
         job = scenes.job(taggers, images)
         job = WithEmbeddings(job, taggers[0]) if embeddings else job
     else:
-        numbers = format_of(Path(output or "stdout.jsonl")).numbers(taggers[0].attributes)
+        kind = format_of(Path(output)) if output else JsonLinesFile
+        numbers = kind.numbers(taggers[0].attributes)
         job = WholeImages(taggers[0], images, embeddings=embeddings, numbers=numbers)
     _announced(taggers)
     started = time.monotonic()

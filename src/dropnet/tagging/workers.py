@@ -20,7 +20,6 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 from queue import SimpleQueue
@@ -29,12 +28,12 @@ from typing import Any, Generic, NoReturn, TypeVar
 import cv2
 import numpy as np
 
-from dropnet.arrays import Crops, Scores
+from dropnet.arrays import Crops
 from dropnet.batching import map_in_order
 from dropnet.errors import DropnetError
 from dropnet.files import path_text
 from dropnet.results import Reason
-from dropnet.runners.base import GPU_BATCH_SIZE, score_in_batches
+from dropnet.runners.base import GPU_BATCH_SIZE
 from dropnet.tagger import Tagger
 
 Done = TypeVar("Done")
@@ -200,8 +199,7 @@ class _Worker:
                     continue
                 tagger.batch_memory = partial(self._crops.at, 0)
                 for name in _RUNNERS:
-                    run = partial(self._run_in_parent, index, name)
-                    setattr(tagger, name, _ParentRunner(tagger.device, tagger.precision, run))
+                    setattr(tagger, name, partial(self._run_in_parent, index, name))
             paths = pickle.load(self._channel) if os.getppid() == parent else []
             while paths:
                 try:
@@ -215,6 +213,7 @@ class _Worker:
             os._exit(1)
 
     def _run_in_parent(self, index: int, name: str, crops: Crops) -> Any:
+        """Takes the place of a GPU's runner. `Tagger` gives it at most `batch_size` crops."""
         return self._exchange(("crops", (index, name, self._crops.share(crops))))
 
 
@@ -239,16 +238,3 @@ class _SharedCrops:
             return crops.ctypes.data - self._bytes.ctypes.data, crops.shape
         self.at(self._half, crops.shape)[:] = crops
         return self._half, crops.shape
-
-
-@dataclass
-class _ParentRunner:
-    """Takes the place of a GPU's runner in a worker, and has the parent run the real one."""
-
-    device: str
-    precision: str
-    run: Callable[[Crops], Scores]
-    batch_size: int = GPU_BATCH_SIZE
-
-    def __call__(self, crops: Crops) -> Scores:
-        return score_in_batches(self.run, crops, self.batch_size)
