@@ -139,6 +139,34 @@ def test_sources_are_found_from_another_folder(street, write_results, find, tmp_
     assert "not there, such as ./c.png. Give --from" in done.stderr
 
 
+@in_each_format
+def test_a_namesake_above_the_jobs_folder_is_not_taken_for_a_lost_image(
+    name, record, write_results, find, monkeypatch
+):
+    Path("a.png").touch()
+    Path("work").mkdir()
+    monkeypatch.chdir("work")
+    done = find(write_results(name, [record("a.png")]))
+    assert done.stdout == "a.png\n"
+    assert "not there, such as a.png. Give --from" in done.stderr
+
+
+@pytest.mark.parametrize("new_place", ["moved", "."])
+def test_sources_are_found_in_a_project_that_was_moved_and_culled(
+    new_place, record, write_results, find, tmp_path, monkeypatch
+):
+    project = tmp_path / "projects/work"
+    project.mkdir(parents=True)
+    (project / "c.png").touch()
+    monkeypatch.chdir(project)
+    write_results("out/r.jsonl", [record("a.png"), record("b.png"), record("c.png", 0.9)])
+    monkeypatch.chdir(tmp_path)
+    moved = Path("projects", new_place)
+    shutil.copytree(project, moved, dirs_exist_ok=True)
+    shutil.rmtree(project)
+    assert find(moved / "out/r.jsonl", "hat").stdout == f"{moved}/c.png\n"
+
+
 def test_sources_are_found_where_tag_ran_and_in_a_copy(record, write_results, find, monkeypatch):
     home = Path.cwd()
     Path("work").mkdir()
@@ -176,6 +204,27 @@ def test_a_csv_from_a_spreadsheet_gives_the_same_records(separator, street, writ
         table.writerows([[], [""] * 30])
     assert find("saved.CSV", *QUERY).stdout == RANKED
     assert find("saved.CSV", "--json").stdout == find("r.csv", "--json").stdout != ""
+
+
+@pytest.mark.parametrize("change", [str.upper, str.title, str.lower])
+@pytest.mark.parametrize(("name", "saved"), [("hi_vis", "copy.csv"), ("HiVis", "r.csv")])
+def test_the_case_of_a_heading_changes_no_record(change, name, saved, write_results, find):
+    """Only the progress file, which a copy lacks, remembers a name's own capitals."""
+    results = write_results("r.csv", [Result("a.png", [name], [1], {name: 0.9})], {"own": [name]})
+    clean = find(results, name, "--json").stdout
+    header, rows = results.read_text().split("\n", 1)
+    Path(saved).write_text(f"{change(header)}\n{rows}")
+    assert find(saved, name, "--json").stdout == clean
+    assert json.loads(clean)["tags"] == [name]
+
+
+@pytest.mark.parametrize(("heading", "name"), [("Tag.HiVis", "HiVis"), ("TAG.HIVIS", "hivis")])
+def test_a_copy_keeps_the_tags_of_a_name_with_capitals(heading, name, write_results, find):
+    results = [Result("a.png", ["HiVis"], [1], {"HiVis": 0.9})]
+    text = write_results("r.csv", results, {"own": ["HiVis"]}).read_text()
+    text = text.replace("tag.HiVis", heading).replace("score.HiVis", f"score.{name}")
+    Path("copy.csv").write_text(text)
+    assert json.loads(find("copy.csv", name, "--json").stdout)["tags"] == [name]
 
 
 @pytest.mark.parametrize(
@@ -285,6 +334,7 @@ def test_live_records_are_searched_by_date(record, write_results, find):
 
 
 def with_a_hidden_attribute(source, young, hat):
+    Path(source).touch()  # Without a progress file, find would look in every folder above.
     scores = {"young": young, "hat": hat, "is_crop": 1.0}
     return Result(source, ["hat"] * (hat > 0.5), [int(s > 0.5) for s in scores.values()], scores)
 

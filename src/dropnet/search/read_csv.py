@@ -2,7 +2,7 @@
 
 import csv
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -28,7 +28,7 @@ _ADVICE = "If a spreadsheet changed it, search the file as dropnet tag wrote it.
 def read(path: Path, names: Sequence[str]) -> Iterator[Block]:
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
-            header = read_header(file, lambda cells: {*_NEEDED} <= {*map(_column_name, cells)})
+            header = read_header(file, lambda cells: {*_NEEDED} <= {*map(str.lower, cells)})
             if header is None:
                 raise DropnetError(
                     f"{path} has no header with the columns {', '.join(_NEEDED)}. Give a file from "
@@ -45,8 +45,12 @@ def read(path: Path, names: Sequence[str]) -> Iterator[Block]:
         raise DropnetError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
 
 
-def _column_name(cell: str) -> str:
+def _column_name(cell: str, attributes: Collection[str]) -> str:
+    """A heading as dropnet wrote it, whatever case it has now. `attributes` are the known ones."""
     kind, dot, name = cell.partition(".")
+    if name not in attributes:
+        alike = (known for known in attributes if known.lower() == name.lower())
+        name = next(alike, name.lower() if cell.isupper() or cell.istitle() else name)
     return kind.lower() + dot + name
 
 
@@ -102,7 +106,9 @@ class _Table:
 
     @classmethod
     def of(cls, path: Path, header: Header) -> "_Table":
-        names = list(map(_column_name, header.cells))
+        models = read_models(path)
+        known = [name for model in models for name in model.attributes]
+        names = [_column_name(cell, known) for cell in header.cells]
         if twice := [name for name, count in Counter(names).items() if name and count > 1]:
             raise DropnetError(f"{path} has two columns named {twice[0]}. Keep one.")
         attributes = [name.removeprefix("tag.") for name in names if name.startswith("tag.")]
@@ -111,7 +117,7 @@ class _Table:
             raise DropnetError(f"{path} lacks the columns tag.NAME and score.NAME. {_ADVICE}")
         # In a file without the column `unreliable`, `tags` left no attribute out.
         shown = set() if "unreliable" in names else set(attributes)
-        for model in read_models(path):
+        for model in models:
             hidden = [name for name, marks in model.marks.items() if HIDDEN_MARKS & {*marks}]
             shown.update(name for name in model.attributes if name not in hidden)
         columns = {name: index for index, name in enumerate(names)}
@@ -170,7 +176,8 @@ class _Table:
 
     def _record(self, row: list[str], number: int) -> Result:
         decisions = {n: pair for n in self.attributes if (pair := self._decision(row, number, n))}
-        shown = self.shown.union(_names_in(self._cell(row, "tags")))
+        listed = _names_in(self._cell(row, "tags").lower())
+        shown = self.shown.union(name for name in decisions if name.lower() in listed)
         return msgspec.structs.replace(
             self._place(row, number),
             tags=[name for name, (tag, _) in decisions.items() if tag and name in shown],

@@ -1,7 +1,7 @@
 """Finds the files that records name. A relative source starts where `dropnet tag` ran."""
 
 # A million paths may pass through here, and a Path object costs more than the rest of a search.
-# ruff: noqa: PTH113, PTH117, PTH118
+# ruff: noqa: PTH112, PTH113, PTH117, PTH118
 
 import filecmp
 import os
@@ -35,9 +35,11 @@ def find_start(results: Path, sources: Iterable[str]) -> str:
     It may also be one that holds `results`, or the one that their progress file names.
     """
     sample = [path_of(name, "") for name in islice(sources, _SAMPLE) if not os.path.isabs(name)]
-    here = Path.cwd()
-    folders = [here, likeliest_folder(sample, results.resolve().parents)]
-    folders.append(Path(read_folder(results) or here))
+    here, named = Path.cwd(), read_folder(results)
+    # While the job's own folder is there, a file in a folder above it is only a namesake.
+    too_high = Path(named).parents if named and os.path.isdir(named) else ()
+    above = [folder for folder in results.resolve().parents if folder not in too_high]
+    folders = [here, likeliest_folder(sample, above or [here]), Path(named or here)]
     start = likeliest_folder(sample, folders)
     for other, name in product({*folders} - {start}, dict.fromkeys(sample)):
         files = start / name, other / name
