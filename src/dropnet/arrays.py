@@ -1,4 +1,4 @@
-"""Names for the arrays that cross functions. N counts crops, and A attributes."""
+"""The arrays that cross functions. N counts crops, and A attributes."""
 
 from typing import Any, TypeAlias
 
@@ -13,3 +13,10 @@ Embeddings: TypeAlias = NDArray[np.float32]  # [N, D], the features that a class
 Labels: TypeAlias = NDArray[np.float32]  # [N, A]: 1, 0, or NaN for unknown
 Decisions: TypeAlias = NDArray[np.bool_]  # [N, A]
 Indices: TypeAlias = NDArray[np.intp]
+
+
+def row_bytes(matrix: NDArray[Any]) -> list[bytes]:
+    """The bytes of each row."""
+    whole_row = f"V{matrix.shape[1] * matrix.itemsize}"
+    rows: list[bytes] = np.ascontiguousarray(matrix).view(whole_row).ravel().tolist()
+    return rows

@@ -177,10 +177,10 @@ class _Table:
     def _record(self, row: list[str], number: int) -> Result:
         decisions = {n: pair for n in self.attributes if (pair := self._decision(row, number, n))}
         listed = _names_in(self._cell(row, "tags").lower())
-        shown = self.shown.union(name for name in decisions if name.lower() in listed)
+        positive = (name for name, (tag, _) in decisions.items() if tag)
         return msgspec.structs.replace(
             self._place(row, number),
-            tags=[name for name, (tag, _) in decisions.items() if tag and name in shown],
+            tags=[name for name in positive if name in self.shown or name.lower() in listed],
             vector=[tag for tag, _ in decisions.values()],
             scores={name: score for name, (_, score) in decisions.items()},
         )

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 from pyarrow import json as arrow_json
 
+from dropnet.arrays import row_bytes
 from dropnet.results import Numbers, Result, json_lines
 from dropnet.tagging.layout import Layout
 from dropnet.tagging.result_file import ResultFile, RowEmbeddings
@@ -28,7 +29,7 @@ class ParquetFile(ResultFile):
 
     @staticmethod
     def numbers(attributes: Sequence[str]) -> Numbers:
-        return lambda decisions, scores: zip(_rows(decisions), _rows(scores), strict=True)
+        return lambda decisions, scores: zip(row_bytes(decisions), row_bytes(scores), strict=True)
 
     def encode(self, results: list[Result], embeddings: RowEmbeddings = ()) -> bytes:
         return bytes(self._columns.of(results, embeddings).serialize()) if results else b""
@@ -131,13 +132,6 @@ class _Columns:
         is_scored = _bits(np.array([scores is not None for scores in records]))
         kind = self.schema.field("scores").type
         return pa.Array.from_buffers(kind, count, [is_scored], children=children)
-
-
-def _rows(matrix: NDArray[Any]) -> list[bytes]:
-    """The bytes of each row."""
-    whole_row = f"V{matrix.shape[1] * matrix.itemsize}"
-    rows: list[bytes] = np.ascontiguousarray(matrix).view(whole_row).ravel().tolist()
-    return rows
 
 
 def _lists(kind: Any, rows: list[bytes | None]) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Raw
 from numpy.typing import NDArray
 
-from dropnet.arrays import Decisions, Scores
+from dropnet.arrays import Decisions, Scores, row_bytes
 from dropnet.thresholds import SCORE_DECIMALS
 
 _DIGIT = b"\0"  # Marks a digit's place in a template. In a name, JSON would escape it.
@@ -42,4 +42,4 @@ class _Template:
         """One text for each row of `digits`."""
         texts = np.tile(self._text, (len(digits), 1))
         texts[:, self._places] = digits.reshape(len(digits), len(self._places))
-        return map(Raw, texts.view(f"S{len(self._text)}").ravel().tolist())
+        return map(Raw, row_bytes(texts))
