@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 import simplejpeg
 
+from dropnet.arrays import InputSize
 from dropnet.crop_checks import lacks_colour
 from dropnet.images import decode, resize
-from dropnet.padding import trim_padding
-from dropnet.spec import InputSize
+from dropnet.images.padding import trim_padding
 
 BARS = [(0, 0, 0), (114, 114, 114), (255, 255, 255), (0, 177, 64), (124, 116, 104)]
 

@@ -16,13 +16,13 @@ import numpy as np
 
 from dropnet import Tagger
 from dropnet.arrays import Floats, Pixels
-from dropnet.boxes import Box, intersections
 from dropnet.data import LabelledCrops, read_data_set
 from dropnet.images import decode
+from dropnet.images.boxes import Box, intersections
+from dropnet.model.thresholds import rules_by_set
 from dropnet.scenes.detectors import Detector, Framing, open_detector
 from dropnet.scoring.evaluation import evaluate
 from dropnet.scoring.metrics import METRIC_TITLES
-from dropnet.thresholds import rules_by_set
 
 LFW_SIDE = 250
 FIXED = {

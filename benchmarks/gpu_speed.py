@@ -12,9 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 from dropnet import DropnetError
 from dropnet.export.tensorrt.views import crop_views
+from dropnet.model.shipped_files import shipped_models
 from dropnet.model_folder import ModelFolder
 from dropnet.runners import open_runner, set_up_back_ends
-from dropnet.shipped_files import shipped_models
 
 SETTINGS = [(32, 1), (256, 1), (256, 4)]  # crops in a batch, and threads
 SECONDS = 0.7

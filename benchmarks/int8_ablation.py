@@ -19,10 +19,10 @@ from dropnet.export.card import markdown_table
 from dropnet.export.graph import to_onnx
 from dropnet.export.int8 import equalise, quantise, rounding
 from dropnet.export.job import parity_sample
+from dropnet.model.thresholds import rules_by_set
 from dropnet.runners.base import score_in_batches
 from dropnet.runners.onnx_runtime import CpuRunner
 from dropnet.scoring.parity import Reference, check_decisions
-from dropnet.thresholds import rules_by_set
 from dropnet.train.checkpoint import read_network
 from dropnet.train.run_folder import read_run, read_samples
 

@@ -19,7 +19,7 @@ from dropnet.data import read_data_set
 from dropnet.labelling.classifier import zero_shot
 from dropnet.labelling.embeddings import Encoder
 from dropnet.labelling.prompts import Prompt, Prompts, read_prompts
-from dropnet.spec import Vocabulary
+from dropnet.model.spec import Vocabulary
 
 GAP = 50
 QUESTIONS = 50

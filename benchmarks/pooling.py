@@ -15,12 +15,12 @@ from dropnet import Tagger
 from dropnet.arrays import Floats, Scores
 from dropnet.data import read_data_set
 from dropnet.data.split import training_and_validation
+from dropnet.model.thresholds import rules_by_set
 from dropnet.scenes.observations import Observation
 from dropnet.scenes.tracks import TrackState
 from dropnet.scoring.evaluation import evaluate, score_files
 from dropnet.scoring.metrics import METRIC_TITLES
 from dropnet.tagger import Prepared
-from dropnet.thresholds import rules_by_set
 
 
 def as_dropnet_pools(tagger: Tagger, scores: Scores) -> Floats:

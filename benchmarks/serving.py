@@ -26,7 +26,7 @@ from PIL import Image
 from serving_load import Load, http_post, send
 
 from dropnet import Result, Tagger
-from dropnet.shipped_files import EXAMPLES
+from dropnet.model.shipped_files import EXAMPLES
 
 DROPNET = [sys.executable, "-m", "dropnet"]
 FORM = "multipart/form-data; boundary=0d1e7c52b6a94f38"

@@ -25,9 +25,9 @@ from PIL import Image
 
 import dropnet.tagger
 from dropnet import Tagger, cli
-from dropnet.batching import BATCH_SIZE, usable_cores
 from dropnet.images import load_crop
 from dropnet.runners.base import GPU_BATCH_SIZE
+from dropnet.runners.batching import BATCH_SIZE, usable_cores
 from dropnet.tagging import folder_tagging
 
 CORES = usable_cores()

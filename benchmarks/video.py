@@ -22,8 +22,8 @@ import av
 import numpy as np
 
 from dropnet import Tagger, TrackTagger
-from dropnet.boxes import intersections
 from dropnet.images import is_video
+from dropnet.images.boxes import intersections
 from dropnet.scenes.scene import Models, SceneTagger
 from dropnet.scenes.tracks import SETTLED_CROPS
 from dropnet.scenes.video import Video

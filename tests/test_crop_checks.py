@@ -8,10 +8,10 @@ import pytest
 from PIL import Image
 from support import FACES, PEOPLE
 
+from dropnet.arrays import InputSize
 from dropnet.crop_checks import lacks_colour
 from dropnet.images import decode, load_crop
-from dropnet.padding import trim_padding
-from dropnet.spec import InputSize
+from dropnet.images.padding import trim_padding
 
 CROPS = [decode(path) for path in PEOPLE]
 SIZE = InputSize(128, 64)

@@ -15,9 +15,9 @@ from support import FACES, FIXED_MODEL, PEOPLE, ROOT, changed
 from dropnet import DropnetError, ImageError, Tagger
 from dropnet.files import sha256
 from dropnet.images import load_crop
+from dropnet.model.shipped_files import shipped_models
 from dropnet.model_folder import ModelFolder
 from dropnet.runners.onnx_runtime import session_options
-from dropnet.shipped_files import shipped_models
 
 
 def scores(results):
@@ -324,7 +324,8 @@ def test_weights_are_read_only_if_they_match_their_hash(model_copy):
         ModelFolder.open(model_copy).weights()
     (model_copy / "w").write_bytes(b"1")
     model = ModelFolder.open(changed(model_copy, weights={"name": "w", "sha256": sha256(b"1")}))
-    assert model.weights() == b"1" and model.model_hash != ModelFolder.open(FIXED_MODEL).model_hash
+    assert model.read(model.spec.weights) == b"1"
+    assert model.model_hash != ModelFolder.open(FIXED_MODEL).model_hash
     (model_copy / "w").write_bytes(b"2")
     with pytest.raises(DropnetError, match="does not match its hash"):
         model.weights()

@@ -20,7 +20,7 @@ from PIL import Image
 
 from dropnet.data import LabelledCrops, read_data_set
 from dropnet.data.split import training_and_validation
-from dropnet.spec import DataSource
+from dropnet.model.spec import DataSource
 
 Columns = dict[str, np.ndarray]  # labels by attribute: 1, 0, or NaN for unknown
 

@@ -13,16 +13,16 @@ import safetensors.numpy
 from msgspec.structs import replace
 
 from dropnet.files import sha256, write_atomically
+from dropnet.model.spec import document_bytes
+from dropnet.model.weights import SCALE_SUFFIX
 from dropnet.model_folder import SPEC_FILE, ModelFolder
-from dropnet.spec import document_bytes
-from dropnet.weights import SCALE_SUFFIX, Weights
 
 LEAST_VALUES = 40_000  # The smaller, early layers suffer more from rounding, and save little.
 WITHOUT_SHORTCUT = "backbone.blocks.3.0."  # All that follows this block passes through its errors.
 
 
 def shrink(model: ModelFolder) -> None:
-    weights = Weights.of(model)
+    weights = model.weights()
     stored = safetensors.numpy.load(weights.to_bytes())
     kept = (WITHOUT_SHORTCUT, *weights.classifier_layers)
     for name, values in weights.tensors.items():

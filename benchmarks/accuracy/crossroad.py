@@ -9,10 +9,10 @@ from measuring import crops_to_test
 from suites import SUITES
 
 from dropnet import DropnetError
+from dropnet.arrays import InputSize
 from dropnet.files import write_atomically
 from dropnet.images import load_crop
 from dropnet.scoring.metrics import Confusion
-from dropnet.spec import InputSize
 
 FIGURES = Path(__file__).with_name("crossroad-0230.json")
 # Our attribute: its column in the output, and whether that column says the opposite.

@@ -12,11 +12,11 @@ from dropnet import DropnetError, Tagger
 from dropnet.arrays import Indices, Pixels
 from dropnet.data import LabelledCrops, part_to_test, read_data_set
 from dropnet.images import decode
+from dropnet.images.walk import ImageWalk
+from dropnet.model.spec import ModelSpec
+from dropnet.model.thresholds import DecisionRule, rules_by_set
 from dropnet.results import Result
 from dropnet.scoring.evaluation import Evaluation, Scored, score_labelled
-from dropnet.spec import ModelSpec
-from dropnet.tagging.walk import ImageWalk
-from dropnet.thresholds import DecisionRule, rules_by_set
 
 SAMPLE_CROPS = 1000
 

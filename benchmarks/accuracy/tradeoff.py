@@ -12,9 +12,9 @@ from measuring import Measured
 from suites import CELEBA, MARKET
 
 from dropnet.files import write_atomically
+from dropnet.model.thresholds import DecisionRule
 from dropnet.scoring.calibration import logit
 from dropnet.scoring.metrics import Confusion
-from dropnet.thresholds import DecisionRule
 
 # Balanced accuracy and accuracy, at one operating point. On Market-1501 the paper prints a
 # balanced accuracy of 81.13, with 50 for the attribute that has no test positives. Its accuracy

@@ -15,10 +15,10 @@ from verification import verification_accuracy
 
 from dropnet.data import LabelledCrops, read_data_set
 from dropnet.images import load_crop
+from dropnet.model.thresholds import rules_by_set
 from dropnet.scoring.calibration import fit_calibration, fit_thresholds, positive_rates
 from dropnet.scoring.evaluation import evaluate
 from dropnet.scoring.metrics import METRIC_TITLES, Confusion
-from dropnet.thresholds import rules_by_set
 from dropnet.train import job
 from dropnet.train.checkpoint import read_network
 from dropnet.train.cpu import keep_freed_memory

@@ -1,8 +1,9 @@
 """The arrays that cross functions. N counts crops, and A attributes."""
 
-from typing import Any, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
+from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 Pixels: TypeAlias = NDArray[np.uint8]  # [H, W, 3], RGB
@@ -13,6 +14,15 @@ Embeddings: TypeAlias = NDArray[np.float32]  # [N, D], the features that a class
 Labels: TypeAlias = NDArray[np.float32]  # [N, A]: 1, 0, or NaN for unknown
 Decisions: TypeAlias = NDArray[np.bool_]  # [N, A]
 Indices: TypeAlias = NDArray[np.intp]
+Side = Annotated[int, Meta(ge=16, le=1024)]
+
+
+class InputSize(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """The size of the crops that a network takes."""
+
+    height: Side
+    width: Side
+    resize: Literal["area", "linear"] = "area"  # How a crop is shrunk. "linear" is much faster.
 
 
 def row_bytes(matrix: NDArray[Any]) -> list[bytes]:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dropnet.arrays import Crops, Indices, Pixels, Scores
-from dropnet.spec import ModelSpec
+from dropnet.model.spec import ModelSpec
 
 # In levels of 255:
 _LEAST_CONTRAST = 2  # the standard deviation of a picture that is not blank

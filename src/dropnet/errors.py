@@ -1,7 +1,9 @@
 """The errors that users see."""
 
 import difflib
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 _SHORT_LIST = 6
@@ -46,3 +48,20 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> DropnetError:
     if not nearest or len(known) <= _SHORT_LIST:  # The nearest to "gpu" is "cpu".
         advice = f"{advice} Known: {', '.join(known)}.".lstrip()
     return DropnetError(f"There is no {kind} named {name!r}. {advice}")
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Wraps the imports that an extra provides, to tell the user what to install."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name == "ray" and sys.version_info < (3, 11):
+            raise DropnetError(
+                "Ray needs Python 3.11 or later, and this is 3.10. With a newer Python, in your "
+                'clone of dropnet, run: pip install ".[ray]"'
+            ) from error
+        raise DropnetError(
+            f"This needs the {extra!r} extra ({error.name} is missing). "
+            f'In your clone of dropnet, run: pip install ".[{extra}]"'
+        ) from error

@@ -103,6 +103,11 @@ def flush_to_disk(file: BinaryIO) -> None:
     os.fsync(file.fileno())
 
 
+def journal_path(result_file: Path) -> Path:
+    """The progress file that lies beside a result file."""
+    return result_file.with_name(result_file.name + ".progress")
+
+
 def unfinished_mark(result_file: Path) -> Path:
     """The empty file that lies beside a result file from the start of its job to the end."""
     return Path(f"{result_file.resolve()}.dropnet-unfinished")

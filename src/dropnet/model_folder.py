@@ -3,14 +3,18 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from dropnet.errors import DropnetError
 from dropnet.files import sha256
-from dropnet.shipped_files import MODELS, shipped_models
-from dropnet.spec import FORMAT_VERSION, ModelFile, ModelSpec, read_document
-from dropnet.subjects import subject_of
+from dropnet.model.shipped_files import MODELS, shipped_models
+from dropnet.model.spec import FORMAT_VERSION, ModelFile, ModelSpec, read_document
+from dropnet.model.subjects import subject_of
+
+if TYPE_CHECKING:
+    from dropnet.model.weights import Weights
 
 SPEC_FILE = "spec.json"
 
@@ -69,14 +73,16 @@ class ModelFolder:
             )
         return self.read(next(file for name, file in self.spec.files.items() if name == precision))
 
-    def weights(self) -> bytes:
+    def weights(self) -> "Weights":
         """The PyTorch weights to fine-tune from, checked against their hash."""
         if self.spec.weights is None:
             raise DropnetError(
                 f"The model {self.name} has no weights to fine-tune from. Export its run again, "
                 "with this version: dropnet export RUN --out MODEL_DIR"
             )
-        return self.read(self.spec.weights)
+        from dropnet.model.weights import Weights  # Here, since safetensors is optional.
+
+        return Weights.from_bytes(self.read(self.spec.weights), self.spec.classifier_layers)
 
     def read(self, file: ModelFile) -> bytes:
         """A file that the spec lists, checked against its hash."""

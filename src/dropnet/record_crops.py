@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from dropnet.arrays import Pixels
-from dropnet.boxes import Box, cut
-from dropnet.errors import ImageError
-from dropnet.extras import needs_extra
+from dropnet.errors import ImageError, needs_extra
 from dropnet.images import decode
+from dropnet.images.boxes import Box, cut
 from dropnet.results import Result
 
 # In these a seek seldom misses. When it does, `frame_at` decodes from the start.

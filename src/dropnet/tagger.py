@@ -15,19 +15,19 @@ import numpy as np
 from PIL import Image
 
 from dropnet.arrays import Crops, Decisions, Embeddings, Pixels, Scores
-from dropnet.batching import BATCH_BYTES, BATCH_SIZE, batches, map_batches, usual_threads
-from dropnet.boxes import Box, as_boxes, cut
 from dropnet.crop_checks import is_blank, mask_colours
-from dropnet.detections import with_attributes
 from dropnet.errors import DropnetError, ImageError
 from dropnet.files import path_text
 from dropnet.images import ImageInput, check_image, decode, resize
+from dropnet.images.boxes import Box, as_boxes, cut
+from dropnet.images.padding import trim_padding
+from dropnet.model.thresholds import DecisionRule, rounded
 from dropnet.model_folder import ModelFolder
-from dropnet.padding import trim_padding
 from dropnet.results import Numbers, Reason, Result, Track
 from dropnet.runners import Runner, open_feature_runner, open_runner
 from dropnet.runners.base import score_in_batches
-from dropnet.thresholds import DecisionRule, rounded
+from dropnet.runners.batching import BATCH_BYTES, BATCH_SIZE, batches, map_batches, usual_threads
+from dropnet.scenes.detections import with_attributes
 
 if TYPE_CHECKING:
     from supervision import Detections

@@ -17,11 +17,11 @@ from dropnet.cluster import driver
 from dropnet.cluster.inputs import Inputs
 from dropnet.cluster.worker import PartTagger, Setup
 from dropnet.files import sha256
+from dropnet.images.walk import ImageWalk
 from dropnet.tagging.folder_tagging import tag_into_file
 from dropnet.tagging.journal import open_journal
 from dropnet.tagging.parquet_folder import ParquetFolder, part_name
 from dropnet.tagging.storage import open_store
-from dropnet.tagging.walk import ImageWalk
 
 # As `sitecustomize.py`, it stands in for a decoder that crashes.
 CRASH = """

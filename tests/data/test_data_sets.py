@@ -15,7 +15,7 @@ from dropnet import DropnetError
 from dropnet.data import DataSet, LabelledCrops, part_to_test, read_data_set
 from dropnet.data.labelled import merge
 from dropnet.data.split import split, training_and_validation
-from dropnet.spec import DataSource, Vocabulary
+from dropnet.model.spec import DataSource, Vocabulary
 
 UPPER = ["black", "white", "red", "purple", "yellow", "gray", "blue", "green"]
 LOWER = ["black", "white", "pink", "purple", "yellow", "gray", "blue", "green", "brown"]

@@ -13,7 +13,7 @@ from dropnet.data.labelled import merge
 from dropnet.data.split import training_and_validation
 from dropnet.data.summary import describe
 from dropnet.data.table.write import table_rows
-from dropnet.spec import DataSource, Vocabulary
+from dropnet.model.spec import DataSource, Vocabulary
 
 CLEAN = "image,person_id,hat,bag\nin/a.jpg,7,1,0\nin/b.jpg,7,0,\nin/c.jpg,8,0,1\n"
 

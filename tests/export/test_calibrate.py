@@ -17,9 +17,9 @@ from dropnet.errors import CheckFailed
 from dropnet.export.recalibrate import fitting, job
 from dropnet.export.tensorrt.graphs import in_fp16, on_cpu, with_planar_input
 from dropnet.images import load_crop
+from dropnet.model.spec import Target
 from dropnet.model_folder import ModelFolder
 from dropnet.scoring.calibration import Calibration
-from dropnet.spec import Target
 
 WITHOUT_PYTORCH = "import sys; sys.modules['torch'] = None; from dropnet.cli import main; main()"
 

@@ -15,8 +15,8 @@ from dropnet.cli import app
 from dropnet.export.card import about_in, model_card
 from dropnet.export.job import export_run
 from dropnet.export.recalibrate.job import calibrate_model
+from dropnet.model.spec import DataSource
 from dropnet.model_folder import ModelFolder
-from dropnet.spec import DataSource
 from dropnet.train.run_folder import read_samples, write_samples
 
 

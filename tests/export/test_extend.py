@@ -155,11 +155,11 @@ def test_engines_that_take_uint8_can_be_built_from_it(extended, folder, precisio
 def test_weights_are_carried_and_calibrate_still_folds_into_them(tiny_model, folder, tmp_path):
     first, second = tmp_path / "extended", tmp_path / "calibrated"
     extend(tiny_model, write_table(folder, "some.csv", range(50), vest=vest), first)
-    assert ModelFolder.open(first).weights() == ModelFolder.open(tiny_model).weights()
+    assert ModelFolder.open(first).spec.weights == ModelFolder.open(tiny_model).spec.weights
     table = write_table(folder, "rest.csv", range(50, 90), vest=vest, red_top=vest)
     arguments = ["calibrate", "-m", first, "--data", table, "--out", second]
     assert CliRunner().invoke(app, list(map(str, arguments))).exit_code == 0
-    assert ModelFolder.open(second).weights() != ModelFolder.open(first).weights()
+    assert ModelFolder.open(second).spec.weights != ModelFolder.open(first).spec.weights
 
 
 @pytest.mark.parametrize(("fresh", "judged_on"), [(30, 15), (0, None)])

@@ -3,8 +3,8 @@ import pytest
 
 from dropnet import DropnetError
 from dropnet.export.recalibrate.targets import fit_to_targets, parse_targets
-from dropnet.spec import Target, Vocabulary
-from dropnet.thresholds import DecisionRule
+from dropnet.model.spec import Target, Vocabulary
+from dropnet.model.thresholds import DecisionRule
 
 HAT = DecisionRule.of(Vocabulary(("hat",), {}), "f1", {"hat": 0.5})
 

@@ -3,10 +3,10 @@ import pytest
 from PIL import Image
 from typer.testing import CliRunner
 
+from dropnet.arrays import InputSize
 from dropnet.cli import app
 from dropnet.labelling.embeddings import Encoder
 from dropnet.labelling.prompts import BANDS
-from dropnet.spec import InputSize
 
 COLOURS = {"red": (200, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 200), "grey": (90,) * 3}
 # The stand-in's dimensions. A crop has only the first three.

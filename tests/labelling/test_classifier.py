@@ -3,7 +3,7 @@ from numpy import nan
 from numpy.testing import assert_array_equal
 
 from dropnet.labelling.classifier import Classifier, decide
-from dropnet.spec import Vocabulary
+from dropnet.model.spec import Vocabulary
 
 
 def test_questions_are_doubtful_unanswered_and_unlike_each_other():

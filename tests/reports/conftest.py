@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from dropnet.arrays import InputSize
+from dropnet.model.spec import THRESHOLD_SETS, DataSource, Provenance, Vocabulary
 from dropnet.scoring.calibration import Calibration
-from dropnet.spec import THRESHOLD_SETS, DataSource, InputSize, Provenance, Vocabulary
 from dropnet.train.evidence import Evidence, write_evidence
 from dropnet.train.recipe import Recipe
 from dropnet.train.run_folder import Epoch, Outcome, Run, write_run

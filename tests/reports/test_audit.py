@@ -8,9 +8,9 @@ from rich.progress import Progress
 from support import dropnet
 
 from dropnet.errors import DropnetError
+from dropnet.model.spec import DataSource, Vocabulary
 from dropnet.reports.audit import job, review
 from dropnet.reports.audit.job import relocate
-from dropnet.spec import DataSource, Vocabulary
 from dropnet.train.run_folder import write_run
 
 LABELS = [[1, 0], [0, nan], [1, 1], [0, 0]]

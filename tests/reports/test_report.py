@@ -5,8 +5,8 @@ import pytest
 from msgspec.structs import replace
 from numpy import nan
 
+from dropnet.model.spec import DataSource, Vocabulary
 from dropnet.reports.run_report import write_report
-from dropnet.spec import DataSource, Vocabulary
 from dropnet.train.run_folder import Epoch
 
 

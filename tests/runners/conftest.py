@@ -9,10 +9,11 @@ from msgspec.structs import replace
 from onnx import TensorProto, helper, numpy_helper
 from support import FIXED_MODEL, ROOT
 
+from dropnet.arrays import InputSize
 from dropnet.files import sha256
+from dropnet.model.spec import THRESHOLD_SETS, ModelFile, document_bytes
 from dropnet.model_folder import ModelFolder
 from dropnet.runners.tensorrt_library import load_library
-from dropnet.spec import THRESHOLD_SETS, InputSize, ModelFile, document_bytes
 
 # Each of these breaks a config that takes names for syntax.
 NAMES = ('say "hi" \\', "a;b,c {d} #e", "帽子 ??/", "%s $(x) */", "plain", "7up")

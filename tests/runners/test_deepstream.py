@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 from support import FIXED_MODEL, dropnet
 
+from dropnet.model.thresholds import DecisionRule, rounded
 from dropnet.runners.engine_file import record_path
-from dropnet.thresholds import DecisionRule, rounded
 
 pytestmark = pytest.mark.slow
 

@@ -8,6 +8,7 @@ import pytest
 from support import PEOPLE, dropnet
 
 from dropnet import DropnetError, Tagger
+from dropnet.arrays import InputSize
 from dropnet.errors import CheckFailed
 from dropnet.export.deploy.inputs import read_engine
 from dropnet.export.tensorrt import job as job_module
@@ -16,7 +17,6 @@ from dropnet.export.tensorrt.views import crop_views
 from dropnet.images import load_crop
 from dropnet.runners.engine_file import record_path
 from dropnet.runners.onnx_runtime import CpuRunner
-from dropnet.spec import InputSize
 
 pytestmark = pytest.mark.slow
 

@@ -14,8 +14,8 @@ from dropnet.export.tensorrt.gate import Gate
 from dropnet.export.tensorrt.graphs import derive_graph, on_cpu, with_planar_input
 from dropnet.export.tensorrt.int8 import with_int8
 from dropnet.export.tensorrt.views import crop_views
+from dropnet.model.shipped_files import shipped_models
 from dropnet.model_folder import ModelFolder
-from dropnet.shipped_files import shipped_models
 
 pytestmark = pytest.mark.slow
 each_model = pytest.mark.parametrize("name", ["pedestrian", "face"])

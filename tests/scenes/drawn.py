@@ -6,11 +6,11 @@ import av
 import cv2
 import numpy as np
 
-from dropnet.boxes import Detections
-from dropnet.scenes.detected import DetectedBoxes
+from dropnet.images.boxes import Detections
+from dropnet.images.walk import ImageWalk
 from dropnet.scenes.detectors import Detector, Framing
 from dropnet.scenes.scene import Models, SceneTagger
-from dropnet.tagging.walk import ImageWalk
+from dropnet.tagging.detected_boxes import DetectedBoxes
 
 RED, BLUE = (255, 0, 0), (0, 0, 255)
 

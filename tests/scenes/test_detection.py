@@ -22,16 +22,16 @@ from scenes.drawn import DETECTOR, blobs
 from support import DROPNET, FACES, FIXED_MODEL, dropnet
 
 from dropnet import DropnetError, Tagger, TrackTagger
-from dropnet.boxes import Detections
+from dropnet.arrays import InputSize
 from dropnet.files import sha256
+from dropnet.images.boxes import Detections
+from dropnet.model.subjects import subject_of
 from dropnet.runners.onnx_runtime import open_session
 from dropnet.scenes.detectors import Framing, open_detector, weights
 from dropnet.scenes.detectors.network import with_free_size
 from dropnet.scenes.detectors.tiles import Tiled
 from dropnet.scenes.detectors.yunet import YuNet
 from dropnet.scenes.scene import Models, SceneTagger, scene_taggers
-from dropnet.spec import InputSize
-from dropnet.subjects import subject_of
 
 
 @pytest.fixture

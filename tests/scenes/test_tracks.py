@@ -31,17 +31,17 @@ from scenes.drawn import (
 from support import FIXED_MODEL, dropnet
 
 from dropnet import DropnetError
-from dropnet.boxes import Detections
+from dropnet.formats.box_files import read_boxes
+from dropnet.images.boxes import Detections
+from dropnet.images.walk import ImageWalk
 from dropnet.record_crops import crop_of
 from dropnet.scenes.annotation import Annotator
-from dropnet.scenes.box_files import read_boxes
-from dropnet.scenes.detected import DetectedBoxes
-from dropnet.scenes.given import GivenBoxes
 from dropnet.scenes.scene import Models, SceneTagger
 from dropnet.scenes.video import Video
 from dropnet.tagging import folder_tagging
+from dropnet.tagging.detected_boxes import DetectedBoxes
 from dropnet.tagging.folder_tagging import tag_into_file
-from dropnet.tagging.walk import ImageWalk
+from dropnet.tagging.given_boxes import GivenBoxes
 
 
 @pytest.fixture

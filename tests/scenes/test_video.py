@@ -17,11 +17,11 @@ from scenes.drawn import (
 )
 from support import PEOPLE
 
+from dropnet.formats.box_files import read_boxes
+from dropnet.images.walk import ImageWalk
 from dropnet.record_crops import crop_of
-from dropnet.scenes.box_files import read_boxes
-from dropnet.scenes.given import GivenBoxes
 from dropnet.scenes.video import Video, frame_at
-from dropnet.tagging.walk import ImageWalk
+from dropnet.tagging.given_boxes import GivenBoxes
 
 
 @pytest.fixture

@@ -11,11 +11,11 @@ from dropnet import DropnetError
 from dropnet.cli import app
 from dropnet.data.fingerprints import fingerprints
 from dropnet.files import sha256
+from dropnet.model.spec import THRESHOLD_SETS, Vocabulary
+from dropnet.model.thresholds import rules_by_set
 from dropnet.scoring.evaluation import Scored
 from dropnet.scoring.metrics import calibration_errors
 from dropnet.scoring.seen_crops import SeenCrops
-from dropnet.spec import THRESHOLD_SETS, Vocabulary
-from dropnet.thresholds import rules_by_set
 
 
 def run_eval(model, *options):

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from dropnet.model.spec import Vocabulary
+from dropnet.model.thresholds import rules_by_set
 from dropnet.scoring.parity import Reference, check_decisions, check_scores
-from dropnet.spec import Vocabulary
-from dropnet.thresholds import rules_by_set
 
 RULES = rules_by_set(
     Vocabulary(("hat",), {}),

@@ -1,8 +1,8 @@
 import numpy as np
 
+from dropnet.model.spec import THRESHOLD_SETS, Vocabulary
+from dropnet.model.thresholds import rules_by_set
 from dropnet.scoring.verdicts import marks_by_attribute, verdict_lines, verdicts
-from dropnet.spec import THRESHOLD_SETS, Vocabulary
-from dropnet.thresholds import rules_by_set
 
 
 def judge(hits, misses, false_tags, rejections, views=1, name="hat"):

@@ -13,6 +13,7 @@ import pytest
 from PIL import Image
 from support import DROPNET, FIXED_MODEL, PEOPLE
 
+from dropnet.images.walk import ImageWalk
 from dropnet.results import Reason, Result, Track
 from dropnet.search import read_csv, read_json, read_parquet
 from dropnet.search.query import Query, parse_conditions
@@ -20,7 +21,6 @@ from dropnet.search.ranking import rank
 from dropnet.search.reading import read_blocks
 from dropnet.tagging.folder_tagging import tag_into_file
 from dropnet.tagging.jobs import WholeImages
-from dropnet.tagging.walk import ImageWalk
 
 QUERY = ("upper_red", "backpack", "--not", "hat")
 HAT = Query(parse_conditions(["hat"]))

@@ -9,10 +9,10 @@ import pytest
 from support import FIXED_MODEL, PEOPLE, ROOT, dropnet
 
 from dropnet import DropnetError
+from dropnet.model.shipped_files import shipped_models
 from dropnet.serve.models import ServedModels
 from dropnet.serve.server import run_server
 from dropnet.serve.settings import Settings
-from dropnet.shipped_files import shipped_models
 
 pytestmark = pytest.mark.slow
 

@@ -10,7 +10,7 @@ from pillow_heif import from_pillow
 from playwright.sync_api import expect
 from support import PEOPLE
 
-from dropnet.spec import MARK_MEANINGS
+from dropnet.model.spec import MARK_MEANINGS
 
 pytestmark = pytest.mark.slow
 

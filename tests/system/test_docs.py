@@ -18,8 +18,8 @@ from PIL import Image
 from support import DROPNET, FACES, PEOPLE, ROOT
 from typer.testing import CliRunner
 
-from dropnet.boxes import Detections
 from dropnet.cli import app
+from dropnet.images.boxes import Detections
 from dropnet.scenes.detectors import Detector, Framing
 from dropnet.train.recipe import Recipe
 

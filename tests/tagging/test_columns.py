@@ -15,6 +15,8 @@ from PIL import Image
 from support import FIXED_MODEL, PEOPLE
 
 from dropnet import Tagger
+from dropnet.images.walk import ImageWalk
+from dropnet.model.thresholds import rounded
 from dropnet.results import Track
 from dropnet.tagging.folder_tagging import tag_into_file
 from dropnet.tagging.jobs import Portion, WholeImages, WithEmbeddings
@@ -22,8 +24,6 @@ from dropnet.tagging.journal import read_folder, read_models
 from dropnet.tagging.layout import Layout
 from dropnet.tagging.result_file import format_of, open_result_file
 from dropnet.tagging.text_files import JsonLinesFile
-from dropnet.tagging.walk import ImageWalk
-from dropnet.thresholds import rounded
 
 MARKS = {"hat": ["unreliable"], "bag": ["unusable"], "age_old": ["subjective"]}
 

@@ -18,10 +18,10 @@ from support import FIXED_MODEL, PEOPLE, dropnet
 
 from dropnet import DropnetError, Tagger
 from dropnet.errors import ImageError
+from dropnet.images.walk import ImageWalk
 from dropnet.tagging import folder_tagging, text_files
 from dropnet.tagging.folder_tagging import tag_into_file
 from dropnet.tagging.journal import Journal, open_journal
-from dropnet.tagging.walk import ImageWalk
 
 every_format = pytest.mark.parametrize(
     "out", [Path(f"out.{s}") for s in ("jsonl", "csv", "parquet")], ids=str

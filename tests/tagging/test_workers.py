@@ -15,10 +15,10 @@ from PIL import Image
 from support import DROPNET, FIXED_MODEL, PEOPLE, changed
 
 from dropnet import DropnetError, Tagger
+from dropnet.images.walk import ImageWalk
 from dropnet.results import json_lines
 from dropnet.tagging.folder_tagging import run_job, tag_into_file
 from dropnet.tagging.jobs import WholeImages
-from dropnet.tagging.walk import ImageWalk
 from dropnet.tagging.workers import CAN_FORK
 
 pytestmark = pytest.mark.skipif(not CAN_FORK, reason="Other systems use threads.")

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from PIL import Image
 from support import PEOPLE
 
+from dropnet.arrays import InputSize
 from dropnet.images import load_crop
-from dropnet.spec import InputSize
 from dropnet.train.augment import _compress, augment
 from dropnet.train.network import as_pixels
 from dropnet.train.pictures import CropStore, Pictures, Sampler, epoch_batches, sampling_weights

@@ -8,8 +8,8 @@ from support import PEOPLE, TINY_RECIPE, dropnet, figure
 from train.training import kill_when, run_text, save
 
 from dropnet import DropnetError, Tagger
+from dropnet.arrays import InputSize
 from dropnet.data import read_data_set
-from dropnet.spec import InputSize
 from dropnet.train import loop
 from dropnet.train.checkpoint import read_network
 from dropnet.train.inputs import choose_inputs, flat

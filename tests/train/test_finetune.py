@@ -10,14 +10,13 @@ from train.training import run_text, save
 
 from dropnet import DropnetError, Tagger
 from dropnet.images import load_crop
+from dropnet.model.shipped_files import shipped_models
 from dropnet.model_folder import ModelFolder
-from dropnet.shipped_files import shipped_models
 from dropnet.train import finetune
 from dropnet.train.checkpoint import read_network
 from dropnet.train.losses import make_criterion
 from dropnet.train.network import DropNet
 from dropnet.train.recipe import Loss, Recipe
-from dropnet.weights import Weights
 
 pytestmark = pytest.mark.slow
 
@@ -103,7 +102,7 @@ def test_the_old_attributes_go_when_asked(tiny_model, stripes, tmp_path):
 
 
 def test_a_run_that_keeps_outputs_moves_the_backbone_less(tiny_model, stripes, tmp_path):
-    start = Weights.of(ModelFolder.open(tiny_model)).tensors
+    start = ModelFolder.open(tiny_model).weights().tensors
     kernel = max((name for name in start if start[name].ndim == 4), key=lambda n: start[n].size)
 
     def moved(name, **optimiser):

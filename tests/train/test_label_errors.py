@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy.special import expit, logit
 
+from dropnet.model.spec import Vocabulary
 from dropnet.scoring.calibration import fit_thresholds, positive_rates
-from dropnet.spec import Vocabulary
 from dropnet.train.label_errors import Observed, at_most_one, estimate_posteriors
 from dropnet.train.label_noise import fit_noise
 

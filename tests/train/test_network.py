@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from dropnet import DropnetError
-from dropnet.spec import InputSize
+from dropnet.arrays import InputSize
 from dropnet.train.network import DropNet
 from dropnet.train.recipe import Augmentation, Recipe
 

@@ -25,8 +25,8 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Measure each back end and precision on this machine, and where the time goes."""
-    from dropnet.batching import usable_cores
     from dropnet.runners import set_up_back_ends
+    from dropnet.runners.batching import usable_cores
     from dropnet.tagger import Tagger
     from dropnet.tagging.bench import Bench
 
@@ -53,9 +53,9 @@ def bench(
 
 
 def _sample(tagger: "Tagger", paths: list[Path]) -> dict[str, "Prepared"]:
-    from dropnet.shipped_files import EXAMPLES
-    from dropnet.subjects import subject_of
-    from dropnet.tagging.walk import ImageWalk
+    from dropnet.images.walk import ImageWalk
+    from dropnet.model.shipped_files import EXAMPLES
+    from dropnet.model.subjects import subject_of
 
     examples = EXAMPLES / ("faces" if subject_of(tagger.model.spec) == "face" else "people")
     sample = {}

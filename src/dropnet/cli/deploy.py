@@ -36,7 +36,7 @@ def deepstream(
 ) -> None:
     """Write a secondary classifier for NVIDIA's DeepStream."""
     from dropnet.export.deploy.deepstream import write_deepstream_classifier
-    from dropnet.thresholds import DecisionRule, parse_overrides
+    from dropnet.model.thresholds import DecisionRule, parse_overrides
 
     folder = whole_model(model)
     rule = DecisionRule.choose(

@@ -6,8 +6,7 @@ from typer import Option
 from dropnet.cli.console import log
 from dropnet.cli.options import Model
 from dropnet.cli.whole_model import whole_model
-from dropnet.errors import DropnetError
-from dropnet.extras import needs_extra
+from dropnet.errors import DropnetError, needs_extra
 
 
 def engine(

@@ -9,9 +9,9 @@ from dropnet.errors import DropnetError
 
 if TYPE_CHECKING:
     from dropnet.data import DataSet, LabelledCrops
+    from dropnet.model.spec import ModelSpec
     from dropnet.results import Result
     from dropnet.scoring.evaluation import Evaluation
-    from dropnet.spec import ModelSpec
 
 
 def evaluate(
@@ -36,10 +36,10 @@ def evaluate(
     from dropnet.data import read_data_set
     from dropnet.data.fingerprints import fingerprints
     from dropnet.data.labelled import merge
+    from dropnet.model.thresholds import parse_attributes, rules_by_set
     from dropnet.scoring import evaluation
     from dropnet.scoring.seen_crops import unseen_rows
     from dropnet.tagger import Tagger
-    from dropnet.thresholds import parse_attributes, rules_by_set
 
     tagger = Tagger(model, device=device, precision=precision)
     only = parse_attributes(attributes, tagger.attributes) if attributes else None

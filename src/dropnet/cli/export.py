@@ -4,7 +4,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from dropnet.cli.console import log
-from dropnet.extras import needs_extra
+from dropnet.errors import needs_extra
 
 
 def export(

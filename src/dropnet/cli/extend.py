@@ -6,7 +6,7 @@ from typer import Exit, Option
 from dropnet.cli.console import console, log, printable, progress_bar
 from dropnet.cli.options import Model
 from dropnet.cli.whole_model import whole_model
-from dropnet.extras import needs_extra
+from dropnet.errors import needs_extra
 
 
 def extend(

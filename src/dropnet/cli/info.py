@@ -15,8 +15,8 @@ def info(
     as_json: AsJson = False,
 ) -> None:
     """Show a model's attributes, thresholds, marks, files and terms."""
-    from dropnet.shipped_files import shipped_models
-    from dropnet.spec import MARK_MEANINGS, THRESHOLD_SETS
+    from dropnet.model.shipped_files import shipped_models
+    from dropnet.model.spec import MARK_MEANINGS, THRESHOLD_SETS
 
     for name in [*(models or ()), *(model or ())] or shipped_models():
         folder = whole_model(name)

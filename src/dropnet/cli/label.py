@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from dropnet.cli.console import console, log, printable, progress_bar, table
-from dropnet.extras import needs_extra
+from dropnet.errors import needs_extra
 
 if TYPE_CHECKING:
     from dropnet.labelling.job import Labelling

@@ -12,16 +12,15 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from dropnet.cli.console import log
-from dropnet.errors import DropnetError
-from dropnet.extras import needs_extra
+from dropnet.errors import DropnetError, needs_extra
 
 if TYPE_CHECKING:
+    from dropnet.images.walk import ImageWalk
     from dropnet.results import Result
     from dropnet.scenes.annotation import Annotator
     from dropnet.scenes.scene import Models
     from dropnet.tagger import Tagger
     from dropnet.tagging.jobs import Job
-    from dropnet.tagging.walk import ImageWalk
 
 _option = partial(Option, rich_help_panel="Whole pictures, video and cameras")
 _LIVE = re.compile(r"(rtsps?|https?)://.*|/dev/video\d+|camera:\d+", re.IGNORECASE | re.DOTALL)
@@ -100,7 +99,7 @@ class SceneOptions:
         from dropnet.tagging.jobs import WholeImages
 
         if self.detect:
-            from dropnet.scenes.detected import DetectedBoxes
+            from dropnet.tagging.detected_boxes import DetectedBoxes
 
             models, annotator = self._models(taggers), self._annotator(files)
             return DetectedBoxes(models, files, annotator, self.fps, motion=self.motion)
@@ -151,9 +150,9 @@ class SceneOptions:
         return Annotator(self.annotate, files.paths) if self.annotate else None
 
     def _given(self, tagger: "Tagger", files: "ImageWalk", boxes: Path) -> "Job":
-        from dropnet.scenes.box_files import read_boxes
-        from dropnet.scenes.given import GivenBoxes
-        from dropnet.subjects import subject_of
+        from dropnet.formats.box_files import read_boxes
+        from dropnet.model.subjects import subject_of
+        from dropnet.tagging.given_boxes import GivenBoxes
 
         subject = subject_of(tagger.model.spec, self.subject)
         listing = read_boxes(boxes, self.classes or (), subject, self.min_confidence)

@@ -5,8 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from dropnet.cli.console import log
-from dropnet.errors import DropnetError
-from dropnet.extras import needs_extra
+from dropnet.errors import DropnetError, needs_extra
 
 
 def serve(

@@ -23,11 +23,11 @@ from dropnet.cli.scene_options import SceneOptions
 from dropnet.errors import DropnetError, no_images, unknown_name
 
 if TYPE_CHECKING:
+    from dropnet.images.walk import ImageWalk
     from dropnet.results import Result
     from dropnet.tagger import Tagger
     from dropnet.tagging.folder_tagging import Tally
     from dropnet.tagging.jobs import Job
-    from dropnet.tagging.walk import ImageWalk
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,8 @@ class ModelOptions:
 
     def arguments(self) -> list[dict[str, Any]]:
         """`Tagger`'s keyword arguments for each model, with the names that this model has."""
+        from dropnet.model.thresholds import parse_attributes, parse_overrides
         from dropnet.model_folder import ModelFolder
-        from dropnet.thresholds import parse_attributes, parse_overrides
 
         overrides = parse_overrides(self.threshold or ())
         folders = list(map(ModelFolder.open, self.model))
@@ -150,13 +150,13 @@ def _on_this_machine(
     embeddings: bool,
     restart: bool,
 ) -> None:
-    from dropnet.batching import usable_cores
     from dropnet.images import is_video
+    from dropnet.images.walk import ImageWalk
+    from dropnet.runners.batching import usable_cores
     from dropnet.tagging.jobs import WholeImages, WithEmbeddings
     from dropnet.tagging.result_file import format_of
     from dropnet.tagging.storage import is_url
     from dropnet.tagging.text_files import JsonLinesFile
-    from dropnet.tagging.walk import ImageWalk
 
     if any(map(is_url, [*paths, output or ""])):
         raise DropnetError("Paths must be local, or with --ray they may start with s3://.")
@@ -186,7 +186,7 @@ def _on_this_machine(
 def _on_cluster(
     address: str, paths: list[str], output: str | None, models: ModelOptions, embeddings: bool
 ) -> None:
-    from dropnet.extras import needs_extra
+    from dropnet.errors import needs_extra
     from dropnet.model_folder import ModelFolder
     from dropnet.tagging.parquet_folder import ParquetFolder
     from dropnet.tagging.storage import open_store

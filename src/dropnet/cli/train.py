@@ -5,7 +5,7 @@ from typer import Argument, Option
 
 from dropnet.cli.console import log, progress_bar
 from dropnet.cli.whole_model import whole_model
-from dropnet.extras import needs_extra
+from dropnet.errors import needs_extra
 
 
 def train(

@@ -21,11 +21,11 @@ from dropnet.cluster.inputs import Inputs
 from dropnet.cluster.worker import PartTagger, Setup, chosen_runner
 from dropnet.errors import DropnetError, no_images
 from dropnet.files import path_text, sha256
+from dropnet.model.thresholds import DecisionRule
 from dropnet.model_folder import SPEC_FILE, ModelFolder
 from dropnet.tagging.fingerprint import Settings, model_settings
 from dropnet.tagging.folder_tagging import Tally
 from dropnet.tagging.parquet_folder import ParquetFolder, Plan
-from dropnet.thresholds import DecisionRule
 
 _CONNECT_SECONDS = 10
 _MOST_CORES_PER_GPU = 8

@@ -8,11 +8,11 @@ from pathlib import Path
 from dropnet.errors import DropnetError
 from dropnet.files import path_text
 from dropnet.images import MAX_FILE_BYTES
+from dropnet.images.walk import ImageWalk, is_searched, is_wanted
 from dropnet.results import Reason
 from dropnet.tagging.fingerprint import Settings, path_settings
 from dropnet.tagging.s3 import NoSuchObject, S3Error, S3Path
 from dropnet.tagging.storage import is_url
-from dropnet.tagging.walk import ImageWalk, is_searched, is_wanted
 
 # Any other failure is the network's or the machine's. It stops the job, which can be repeated.
 _UNREADABLE = {

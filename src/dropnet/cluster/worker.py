@@ -21,14 +21,13 @@ import pyarrow.parquet as pq
 import ray
 
 from dropnet import __version__
-from dropnet.arrays import Floats
-from dropnet.batching import map_in_order
+from dropnet.arrays import Floats, InputSize
 from dropnet.cluster.inputs import download
 from dropnet.errors import DropnetError, ImageError
 from dropnet.files import path_text
 from dropnet.images import load_crop
 from dropnet.results import Reason, Result
-from dropnet.spec import InputSize
+from dropnet.runners.batching import map_in_order
 from dropnet.tagger import Prepared, Tagger
 from dropnet.tagging.jobs import tag_and_embed
 from dropnet.tagging.layout import Layout

@@ -15,8 +15,8 @@ from dropnet.data.table.grid import Grid, arrange, names_an_image
 from dropnet.data.table.headings import TAGS
 from dropnet.data.table.read import read_grid
 from dropnet.errors import DropnetError
-from dropnet.scenes.box_files import BoxList, label_studio, read_json, xml_files
-from dropnet.tables import read_rows
+from dropnet.formats.box_files import BoxList, label_studio, read_json, xml_files
+from dropnet.formats.tables import read_rows
 
 __all__ = ["DataSet", "LabelledCrops", "part_to_test", "read_data_set"]
 

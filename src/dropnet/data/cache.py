@@ -9,12 +9,11 @@ from pathlib import Path
 import numpy as np
 from rich.progress import Progress
 
-from dropnet.arrays import Crops
-from dropnet.batching import map_in_order, usual_threads
+from dropnet.arrays import Crops, InputSize
 from dropnet.errors import DropnetError, ImageError
 from dropnet.files import atomic_write
 from dropnet.images import decode, load_crop
-from dropnet.spec import InputSize
+from dropnet.runners.batching import map_in_order, usual_threads
 
 _VERSION = 2  # Raise it when decoding or resizing changes.
 _PATTERN = "crops-{}.cache"

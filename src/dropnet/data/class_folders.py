@@ -15,7 +15,7 @@ from dropnet.data.table.headings import LEARN
 from dropnet.data.table.identities import PARTS
 from dropnet.errors import DropnetError
 from dropnet.files import sha256
-from dropnet.tagging.walk import ImageWalk
+from dropnet.images.walk import ImageWalk
 
 _MOST_CLASSES = 300
 _NEGATED = re.compile(f"(?:{'|'.join(NEGATIONS)})_(.+)")

@@ -11,7 +11,7 @@ import numpy as np
 from dropnet.arrays import Decisions, Indices, Labels
 from dropnet.data.names import plain_name
 from dropnet.errors import DropnetError
-from dropnet.spec import DataSource, Subject, Vocabulary
+from dropnet.model.spec import DataSource, Subject, Vocabulary
 
 _CATCH_ALLS = ("other", "others", "misc")
 

@@ -2,7 +2,7 @@
 
 import re
 
-from dropnet.image_search import folded
+from dropnet.formats.image_search import folded
 
 
 def plain_name(text: str) -> str:

@@ -11,8 +11,8 @@ from dropnet.data.labelled import DataSet, real_paths
 from dropnet.data.names import snake_case
 from dropnet.data.table.identities import PARTS
 from dropnet.errors import DropnetError
+from dropnet.formats.tables import WORKBOOKS
 from dropnet.images import SUFFIXES
-from dropnet.tables import WORKBOOKS
 
 _TABLES = (".csv", ".tsv", *WORKBOOKS)
 _IMAGE_NAME = re.compile(f"(?i){'|'.join(map(re.escape, SUFFIXES))}".encode())

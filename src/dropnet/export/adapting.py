@@ -15,8 +15,8 @@ from dropnet.data.cache import cached_crops
 from dropnet.data.labelled import merge
 from dropnet.data.summary import left_out
 from dropnet.errors import DropnetError
+from dropnet.model.spec import Adaptation, Provenance
 from dropnet.model_folder import ModelFolder
-from dropnet.spec import Adaptation, Provenance
 
 _MIN_PEOPLE = 20
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from dropnet.model.spec import MARK_MEANINGS, DataSource, ModelSpec, Provenance
+from dropnet.model.subjects import subject_of
 from dropnet.scoring.verdicts import VERDICT_RULE, Verdict
-from dropnet.spec import MARK_MEANINGS, DataSource, ModelSpec, Provenance
-from dropnet.subjects import subject_of
 
 CARD_FILE = "README.md"
 MEASURED_HEADING = "## Measured on test sets"  # Its part holds for these weights alone.

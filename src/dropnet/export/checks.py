@@ -8,11 +8,11 @@ import numpy as np
 
 from dropnet.arrays import Crops, Indices, Labels, Pixels, Scores
 from dropnet.errors import CheckFailed
+from dropnet.model.spec import Parity, StoredPrecision
+from dropnet.model.thresholds import DecisionRule
 from dropnet.runners.base import score_in_batches
 from dropnet.runners.onnx_runtime import CpuRunner
 from dropnet.scoring.parity import Reference, check_decisions, check_scores
-from dropnet.spec import Parity, StoredPrecision
-from dropnet.thresholds import DecisionRule
 
 FP32_CROPS = 512
 

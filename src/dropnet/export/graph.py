@@ -9,9 +9,9 @@ import onnxscript  # noqa: F401 (torch.onnx needs it, and would say so only half
 import torch
 from torch import Tensor, nn
 
+from dropnet.arrays import InputSize
 from dropnet.errors import DropnetError
 from dropnet.scoring.calibration import Calibration
-from dropnet.spec import InputSize
 from dropnet.train.network import DropNet
 
 OPSET = 18

@@ -20,11 +20,12 @@ from dropnet.export.int8.quantise import activation_ranges, quantise, quantised_
 from dropnet.export.int8.rounding import with_rounded_weights
 from dropnet.export.model_files import graph_files, write_model
 from dropnet.export.new_folder import check_unused
+from dropnet.model.spec import CROP_ATTRIBUTE, FORMAT_VERSION, ModelSpec, Provenance
+from dropnet.model.thresholds import DecisionRule, rules_by_set
+from dropnet.model.weights import Weights
 from dropnet.scoring.parity import Reference
 from dropnet.scoring.seen_crops import SeenCrops
 from dropnet.scoring.verdicts import marks_by_attribute, verdicts
-from dropnet.spec import CROP_ATTRIBUTE, FORMAT_VERSION, ModelSpec, Provenance
-from dropnet.thresholds import DecisionRule, rules_by_set
 from dropnet.train.checkpoint import read_network
 from dropnet.train.network import DropNet
 from dropnet.train.run_folder import (
@@ -34,7 +35,6 @@ from dropnet.train.run_folder import (
     read_finished_run,
     read_samples,
 )
-from dropnet.weights import Weights
 
 
 def export_run(run_folder: Path, out: Path, log: Callable[[str], None]) -> ModelSpec:
@@ -80,7 +80,9 @@ def export_run(run_folder: Path, out: Path, log: Callable[[str], None]) -> Model
     weights = None
     if layers := _classifier_layers(network, len(attributes)):
         state = {name: tensor.numpy() for name, tensor in network.state_dict().items()}
-        weights = Weights(state, attributes, layers).calibrated(attributes, calibration)
+        weights = Weights(state, attributes, layers).calibrated(
+            attributes, calibration.slopes, calibration.offsets
+        )
     else:
         log("The weights to fine-tune from are left out: the classifier has no bias to calibrate.")
     method = (

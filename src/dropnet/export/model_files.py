@@ -10,10 +10,10 @@ from dropnet.export.card import CARD_FILE
 from dropnet.export.checks import CheckedGraphs
 from dropnet.export.new_folder import write_new_folder
 from dropnet.files import sha256
+from dropnet.model.spec import FORMAT_VERSION, ModelFile, ModelSpec, document_bytes
+from dropnet.model.weights import Weights
 from dropnet.model_folder import SPEC_FILE
 from dropnet.scoring.seen_crops import SeenCrops
-from dropnet.spec import FORMAT_VERSION, ModelFile, ModelSpec, document_bytes
-from dropnet.weights import Weights
 
 GRAPH_FILES = {"fp32": "model.onnx", "int8": "model.int8.onnx"}
 WEIGHTS_FILE = "weights.safetensors"

@@ -14,7 +14,7 @@ from scipy.special import expit, logsumexp
 from dropnet.arrays import Floats, Indices, Labels, Scores
 from dropnet.labelling.embeddings import EmbeddedCrops
 from dropnet.labelling.prompts import BANDS, Part, Prompts
-from dropnet.spec import Vocabulary
+from dropnet.model.spec import Vocabulary
 
 EmbedTexts = Callable[[Sequence[str]], Floats]
 

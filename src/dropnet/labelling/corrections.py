@@ -12,7 +12,7 @@ from dropnet.data.labelled import merge
 from dropnet.errors import DropnetError
 from dropnet.files import write_atomically
 from dropnet.labelling.embeddings import content_hash
-from dropnet.spec import Vocabulary, document_bytes, read_document
+from dropnet.model.spec import Vocabulary, document_bytes, read_document
 
 FORMAT_VERSION = 1
 

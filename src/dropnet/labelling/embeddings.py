@@ -12,12 +12,11 @@ import numpy as np
 from rich.progress import Progress
 
 from dropnet.arrays import Floats, Pixels
-from dropnet.batching import batches, map_in_order, usual_threads
-from dropnet.errors import DropnetError, ImageError, unknown_name
-from dropnet.extras import needs_extra
+from dropnet.errors import DropnetError, ImageError, needs_extra, unknown_name
 from dropnet.files import path_text, sha256
 from dropnet.images import MAX_FILE_BYTES, decode, resize
 from dropnet.labelling.prompts import BANDS
+from dropnet.runners.batching import batches, map_in_order, usual_threads
 
 if TYPE_CHECKING:
     from dropnet.labelling.siglip import Siglip

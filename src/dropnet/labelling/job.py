@@ -14,15 +14,15 @@ from dropnet.data import LabelledCrops
 from dropnet.data.table.write import table_rows
 from dropnet.errors import DropnetError, no_images
 from dropnet.files import exclusive, path_text, sha256, write_atomically
+from dropnet.images.walk import ImageWalk
 from dropnet.labelling.classifier import decide, texts_of, zero_shot
 from dropnet.labelling.corrections import Memory
 from dropnet.labelling.embeddings import Encoder
 from dropnet.labelling.prompts import Prompts
 from dropnet.labelling.review import check_size, review_page
+from dropnet.model.spec import DataSource
 from dropnet.reports.offline_page import is_generated
 from dropnet.reports.review import csv_line
-from dropnet.spec import DataSource
-from dropnet.tagging.walk import ImageWalk
 
 MOST_CROPS = 200_000  # Their embeddings stay in memory, at 9 kB each.
 

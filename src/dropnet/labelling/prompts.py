@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 from dropnet.data.names import plain_name
 from dropnet.errors import DropnetError, unknown_name
 from dropnet.files import read_text
-from dropnet.spec import Vocabulary
+from dropnet.model.spec import Vocabulary
 
 Part = Literal["whole", "head", "upper", "middle", "lower", "feet"]
 # Each part of a crop is a horizontal band: its top and bottom, as fractions of the height.

@@ -12,10 +12,9 @@ from open_clip.tokenizer import canonicalize_text
 from safetensors.torch import load_file
 from torch.nn.functional import normalize
 
-from dropnet.arrays import Crops, Floats
+from dropnet.arrays import Crops, Floats, InputSize
 from dropnet.errors import DropnetError
 from dropnet.labelling.prompts import BANDS
-from dropnet.spec import InputSize
 
 
 class Siglip:

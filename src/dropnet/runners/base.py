@@ -8,7 +8,7 @@ from typing import Generic, Protocol, TypeVar
 import numpy as np
 
 from dropnet.arrays import Crops, Scores
-from dropnet.batching import BATCH_SIZE
+from dropnet.runners.batching import BATCH_SIZE
 
 Slot = TypeVar("Slot")
 

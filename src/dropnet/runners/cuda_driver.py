@@ -15,8 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from dropnet.errors import DropnetError
-from dropnet.extras import needs_extra
+from dropnet.errors import DropnetError, needs_extra
 from dropnet.runners.tensorrt_library import tensorrt_extra
 
 

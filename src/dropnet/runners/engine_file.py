@@ -12,9 +12,9 @@ from msgspec import Struct
 
 from dropnet.errors import DropnetError
 from dropnet.files import sha256, write_atomically
+from dropnet.model.spec import Parity, document_bytes, read_document
 from dropnet.model_folder import ModelFolder
 from dropnet.runners.tensorrt_library import LibraryName
-from dropnet.spec import Parity, document_bytes, read_document
 
 FORMAT_VERSION = 1
 Precision = Literal["fp32", "fp16", "int8"]

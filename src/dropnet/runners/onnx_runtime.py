@@ -10,9 +10,9 @@ import numpy as np
 import onnxruntime
 
 from dropnet.arrays import Crops, Scores
-from dropnet.batching import BATCH_SIZE
 from dropnet.errors import DropnetError
 from dropnet.runners.base import GPU_BATCH_SIZE, SlotPool, device_name, score_in_batches
+from dropnet.runners.batching import BATCH_SIZE
 from dropnet.runners.cuda_driver import Gpu
 
 # For programs that imported onnxruntime before dropnet could set its switch.

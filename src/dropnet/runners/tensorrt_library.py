@@ -7,8 +7,7 @@ from collections import deque
 from functools import cache
 from typing import Any, Literal
 
-from dropnet.errors import DropnetError
-from dropnet.extras import needs_extra
+from dropnet.errors import DropnetError, needs_extra
 
 LibraryName = Literal["tensorrt", "tensorrt_rtx"]
 

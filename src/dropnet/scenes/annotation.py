@@ -12,8 +12,8 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from dropnet.arrays import Pixels
 from dropnet.files import atomic_write
+from dropnet.images.walk import ANNOTATED_SUFFIX
 from dropnet.results import Result
-from dropnet.tagging.walk import ANNOTATED_SUFFIX
 
 _LONGEST_SIDE = 1920
 _LEAST_VIDEO_HEIGHT = 540  # so that the list has room for about eight people

@@ -16,12 +16,11 @@ import cv2
 
 from dropnet.arrays import Pixels
 from dropnet.errors import DropnetError
-from dropnet.files import writing
+from dropnet.files import journal_path, writing
 from dropnet.results import Result, json_lines
 from dropnet.scenes.rendering import Renderer
 from dropnet.scenes.video import Frame, best_stream, packets
 from dropnet.scenes.video_tagger import VideoTagger
-from dropnet.tagging.journal import journal_path
 
 # No playlists: they would have FFmpeg open addresses that the user did not name.
 _OPTIONS = {

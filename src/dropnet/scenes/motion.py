@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dropnet.arrays import Floats, Pixels
-from dropnet.boxes import Box, Detections, intersections
+from dropnet.images.boxes import Box, Detections, intersections
 from dropnet.scenes.detectors.network import joined, scaled
 
 _CELL = 8  # pixels. Averaging over a cell removes noise.

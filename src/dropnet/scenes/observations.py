@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dropnet.arrays import Floats, Pixels
-from dropnet.boxes import Detections, intersections
+from dropnet.images.boxes import Detections, intersections
 from dropnet.tagger import Prepared
 
 if TYPE_CHECKING:

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from dropnet.arrays import Floats, Pixels
-from dropnet.batching import batches
-from dropnet.boxes import Box, Detections, as_boxes
 from dropnet.errors import DropnetError, ImageError
 from dropnet.files import path_text
 from dropnet.images import ImageInput, check_image, decode
+from dropnet.images.boxes import Box, Detections, as_boxes
+from dropnet.model.subjects import subject_of
 from dropnet.results import Reason, Result
+from dropnet.runners.batching import batches
 from dropnet.scenes.detectors import Detector, NotADetector, open_detector
-from dropnet.subjects import subject_of
 from dropnet.tagger import Prepared, Tagger
 
 MOST_BOXES = 1000  # in one picture. The most confident ones are kept.

@@ -6,13 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dropnet.batching import batches
-from dropnet.boxes import as_boxes
 from dropnet.crop_checks import unseen_colours
-from dropnet.errors import DropnetError, ImageError
-from dropnet.extras import needs_extra
+from dropnet.errors import DropnetError, ImageError, needs_extra
 from dropnet.images import ImageInput, check_image, decode
+from dropnet.images.boxes import as_boxes
 from dropnet.results import Reason, Result
+from dropnet.runners.batching import batches
 from dropnet.scenes.observations import FrameBoxes, Observation
 from dropnet.scenes.tracks import TrackState
 from dropnet.tagger import Tagger, failed

@@ -7,7 +7,7 @@ import numpy as np
 from edgefirst.tracker import ByteTrack
 
 from dropnet.arrays import Floats
-from dropnet.boxes import Detections
+from dropnet.images.boxes import Detections
 
 _MIN_FRAMES = 3  # A shorter track is most often the detector's mistake.
 _MIN_SECONDS = 0.29  # Where frames are far apart, a passer-by is in fewer of them.

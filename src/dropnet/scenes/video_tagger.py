@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from weakref import WeakSet
 
 from dropnet.arrays import Pixels
-from dropnet.boxes import Detections, cut
+from dropnet.images.boxes import Detections, cut
 from dropnet.results import Result
 from dropnet.scenes.motion import Motion, Region
 from dropnet.scenes.observations import FrameBoxes

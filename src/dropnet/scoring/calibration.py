@@ -11,9 +11,9 @@ import numpy as np
 from msgspec import Struct
 
 from dropnet.arrays import Floats, Indices, Labels, Scores
+from dropnet.model.spec import THRESHOLD_SETS
+from dropnet.model.thresholds import SCORE_DECIMALS
 from dropnet.scoring.metrics import Confusion
-from dropnet.spec import THRESHOLD_SETS
-from dropnet.thresholds import SCORE_DECIMALS
 
 _IDENTITY_PRECISION = 1.0  # This prior keeps the shared calibration finite on separable data.
 _SHARED_PRECISION = 4.0  # A Gaussian prior with a deviation of 0.5 around the shared calibration.

@@ -8,11 +8,11 @@ from msgspec import Struct
 
 from dropnet.arrays import Decisions, Indices, Labels, Scores
 from dropnet.images import ImageInput
+from dropnet.model.spec import CROP_ATTRIBUTE
+from dropnet.model.thresholds import DecisionRule
 from dropnet.results import Result
 from dropnet.scoring.metrics import METRIC_TITLES, Confusion, calibration_errors, judged_mean
-from dropnet.spec import CROP_ATTRIBUTE
 from dropnet.tagger import Tagger
-from dropnet.thresholds import DecisionRule
 
 
 class Evaluation(Struct, frozen=True):

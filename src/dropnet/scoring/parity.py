@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from dropnet.arrays import Crops, Decisions, Labels, Scores
+from dropnet.model.spec import CROP_ATTRIBUTE, Parity
+from dropnet.model.thresholds import DecisionRule
 from dropnet.runners.base import score_in_batches
 from dropnet.scoring.metrics import METRIC_TITLES, Confusion
-from dropnet.spec import CROP_ATTRIBUTE, Parity
-from dropnet.thresholds import DecisionRule
 
 BATCH_SIZES = (1, 7, 64)
 MAX_SCORE_DIFFERENCE = 1e-4

@@ -11,9 +11,9 @@ import numpy as np
 from msgspec import Struct
 
 from dropnet.arrays import Decisions, Floats, Indices, Labels, Scores
+from dropnet.model.spec import CROP_ATTRIBUTE, Mark
+from dropnet.model.thresholds import DecisionRule
 from dropnet.scoring.metrics import Confusion
-from dropnet.spec import CROP_ATTRIBUTE, Mark
-from dropnet.thresholds import DecisionRule
 
 Kind = Literal["usable", "unreliable", "too few labels"]
 

@@ -13,10 +13,10 @@ import numpy as np
 
 from dropnet.arrays import Floats, Indices
 from dropnet.errors import DropnetError
+from dropnet.formats.tables import Header, from_text, read_header
+from dropnet.model.spec import CROP_ATTRIBUTE, HIDDEN_MARKS
 from dropnet.results import Result, Track
 from dropnet.search.block import NO_RECORD, Block, check_names, checked, span_of
-from dropnet.spec import CROP_ATTRIBUTE, HIDDEN_MARKS
-from dropnet.tables import Header, from_text, read_header
 from dropnet.tagging.journal import read_models
 
 _ROWS_IN_BLOCK = 256

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from dropnet.errors import DropnetError
+from dropnet.files import journal_path
 from dropnet.search import read_csv, read_json
 from dropnet.search.block import Block
-from dropnet.tagging.journal import journal_path
 from dropnet.tagging.storage import is_url
 
 _RECORDS_TO_LOOK_AT = 256  # Several, since a file may mix the records of two models.

@@ -11,7 +11,7 @@ from itertools import islice, product
 from pathlib import Path
 
 from dropnet.errors import DropnetError
-from dropnet.image_search import likeliest_folder
+from dropnet.formats.image_search import likeliest_folder
 from dropnet.tagging.journal import read_folder
 from dropnet.tagging.storage import is_url
 

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from prometheus_client import Gauge
 
-from dropnet.batching import BATCH_SIZE
+from dropnet.runners.batching import BATCH_SIZE
 from dropnet.serve.schemas import busy, internal_error
 from dropnet.serve.settings import Limits
 from dropnet.serve.uploads import Upload

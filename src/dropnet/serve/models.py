@@ -10,10 +10,13 @@ import numpy as np
 from PIL import Image
 
 from dropnet.arrays import Scores
-from dropnet.batching import batches, usual_threads
 from dropnet.errors import DropnetError, ImageError, unknown_name
 from dropnet.images import decode
+from dropnet.model.shipped_files import shipped_models
+from dropnet.model.subjects import subject_of
+from dropnet.model.thresholds import DecisionRule
 from dropnet.results import Reason, Result
+from dropnet.runners.batching import batches, usual_threads
 from dropnet.scenes.scene import SceneTagger, scene_taggers
 from dropnet.serve.batcher import Batcher
 from dropnet.serve.body import BodyBudget
@@ -22,10 +25,7 @@ from dropnet.serve.request_log import current_request
 from dropnet.serve.schemas import STATUS, ApiError, Model, Prediction, Preview
 from dropnet.serve.settings import Settings
 from dropnet.serve.uploads import Upload
-from dropnet.shipped_files import shipped_models
-from dropnet.subjects import subject_of
 from dropnet.tagger import Prepared, Tagger, failed
-from dropnet.thresholds import DecisionRule
 
 FAILURES_TO_GIVE_UP = 3
 PREVIEW_SIDE = 1280

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from dropnet import __version__
+from dropnet.model.spec import THRESHOLD_SETS
 from dropnet.serve.schemas import (
     STATUS,
     ClientCall,
@@ -16,7 +17,6 @@ from dropnet.serve.schemas import (
     Preview,
 )
 from dropnet.serve.settings import Limits
-from dropnet.spec import THRESHOLD_SETS
 
 Json = dict[str, Any]
 

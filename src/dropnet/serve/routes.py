@@ -16,13 +16,13 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dropnet.errors import DropnetError, unknown_name
+from dropnet.model.shipped_files import EXAMPLES
+from dropnet.model.thresholds import parse_attributes, parse_overrides
 from dropnet.serve.models import ServedModels
 from dropnet.serve.openapi import openapi_document
 from dropnet.serve.request_log import CLIENT_GONE, current_request, error_response
 from dropnet.serve.schemas import ApiError, ClientCall, JsonResponse, Models, internal_error
 from dropnet.serve.settings import Limits
-from dropnet.shipped_files import EXAMPLES
-from dropnet.thresholds import parse_attributes, parse_overrides
 
 Answer = TypeVar("Answer")
 

@@ -6,8 +6,9 @@ import msgspec
 from msgspec import Meta, Struct
 from starlette.responses import Response
 
+from dropnet.arrays import InputSize
+from dropnet.model.spec import Mark
 from dropnet.results import Reason, Result
-from dropnet.spec import InputSize, Mark
 
 MAX_NAME_LENGTH = 255
 Name = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]

@@ -9,12 +9,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from dropnet import jpeg
-from dropnet.batching import BATCH_SIZE
-from dropnet.boxes import Box, as_boxes
 from dropnet.errors import ImageError
-from dropnet.images import MAX_PIXELS, count_pixels, too_many_pixels
+from dropnet.images import MAX_PIXELS, count_pixels, jpeg, too_many_pixels
+from dropnet.images.boxes import Box, as_boxes
 from dropnet.results import Reason
+from dropnet.runners.batching import BATCH_SIZE
 from dropnet.serve.schemas import MAX_NAME_LENGTH, ApiError
 from dropnet.serve.settings import Limits
 

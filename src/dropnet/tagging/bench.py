@@ -11,7 +11,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from dropnet.batching import BATCH_SIZE, map_in_order
+from dropnet.images.walk import ImageWalk
+from dropnet.runners.batching import BATCH_SIZE, map_in_order
 from dropnet.tagger import Prepared, Tagger
 from dropnet.tagging.folder_tagging import tag_into_file
 from dropnet.tagging.jobs import WholeImages
@@ -19,7 +20,6 @@ from dropnet.tagging.journal import FileState, file_entries, stamp_of
 from dropnet.tagging.layout import Layout
 from dropnet.tagging.result_file import open_result_file
 from dropnet.tagging.text_files import JsonLinesFile
-from dropnet.tagging.walk import ImageWalk
 
 Item = TypeVar("Item")
 

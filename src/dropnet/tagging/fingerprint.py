@@ -7,8 +7,8 @@ from typing import Any
 
 from dropnet.errors import DropnetError
 from dropnet.files import path_text, sha256
-from dropnet.spec import ModelSpec
-from dropnet.thresholds import DecisionRule
+from dropnet.model.spec import ModelSpec
+from dropnet.model.thresholds import DecisionRule
 
 Settings = dict[str, Any]  # as JSON holds them, by the name that an error message gives
 

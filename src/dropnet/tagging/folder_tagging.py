@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from dropnet.arrays import Floats
 from dropnet.files import path_text
+from dropnet.images.walk import ImageWalk
 from dropnet.results import Reason, Result
 from dropnet.tagger import Tagger
 from dropnet.tagging.fingerprint import Settings, model_settings, path_settings
@@ -16,7 +17,6 @@ from dropnet.tagging.jobs import Job, Portion, WholeImages
 from dropnet.tagging.journal import FileState, file_entries, stamp_of
 from dropnet.tagging.layout import Layout
 from dropnet.tagging.result_file import RowEmbeddings, open_result_file
-from dropnet.tagging.walk import ImageWalk
 from dropnet.tagging.workers import CAN_FORK, Workers
 
 _COMMIT_SECONDS = 0.5

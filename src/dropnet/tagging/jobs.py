@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, Protocol
 from msgspec.structs import replace
 
 from dropnet.arrays import Floats
-from dropnet.batching import batches
 from dropnet.errors import ImageError
 from dropnet.record_crops import crops_of
 from dropnet.results import Numbers, Result
+from dropnet.runners.batching import batches
 from dropnet.tagger import Prepared, Tagger
 
 

@@ -18,10 +18,10 @@ from typing import Any, BinaryIO, NamedTuple
 import msgspec
 
 from dropnet.errors import DropnetError, being_written
+from dropnet.files import journal_path
 from dropnet.tagging.layout import ModelInfo
 
 FORMAT_VERSION = 2
-SUFFIX = ".progress"
 TAIL_BYTES = 4096  # The start of an append is kept, to tell it from someone else's text.
 _APPLICATION_ID = int.from_bytes(b"drop", "big")
 # The statements that lead from each format version to the next. A new file runs them all.
@@ -229,10 +229,6 @@ def stamp_of(path: str | bytes) -> str | None:
 def file_entries(files: Iterable[tuple[str, str | None, FileState]]) -> bytes:
     """Encodes paths with their stamps and states, as the journal logs them."""
     return msgspec.msgpack.encode([(os.fsencode(path), stamp, s) for path, stamp, s in files])
-
-
-def journal_path(result_file: Path) -> Path:
-    return result_file.with_name(result_file.name + SUFFIX)
 
 
 def read_models(result_file: Path) -> list[ModelInfo]:

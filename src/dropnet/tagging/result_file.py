@@ -10,11 +10,11 @@ from typing import Any, BinaryIO
 
 from dropnet.arrays import Floats
 from dropnet.errors import DropnetError, ImageError
-from dropnet.files import atomic_write, path_text, unfinished_mark
+from dropnet.files import atomic_write, journal_path, path_text, unfinished_mark
 from dropnet.images import decode, is_video
 from dropnet.results import Numbers, Result
 from dropnet.tagging.fingerprint import check_same_job
-from dropnet.tagging.journal import Checksum, Journal, journal_path, open_journal
+from dropnet.tagging.journal import Checksum, Journal, open_journal
 from dropnet.tagging.layout import Layout
 
 RowEmbeddings = Sequence[Floats | None]  # one for each record, or none at all

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Protocol
 from uuid import uuid4
 
-from dropnet.extras import needs_extra
+from dropnet.errors import needs_extra
 from dropnet.files import flush_to_disk
 
 WORK_FOLDER = "_work"  # Readers of Parquet folders pass over names that start like this.

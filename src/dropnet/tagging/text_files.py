@@ -13,8 +13,8 @@ from msgspec.structs import astuple
 
 from dropnet.errors import DropnetError
 from dropnet.files import flush_to_disk, writing
+from dropnet.formats.tables import as_text
 from dropnet.results import Numbers, Result, json_lines
-from dropnet.tables import as_text
 from dropnet.tagging.journal import Checksum
 from dropnet.tagging.result_file import ResultFile, RowEmbeddings
 from dropnet.tagging.text_numbers import DECISION, SCORE, TextNumbers

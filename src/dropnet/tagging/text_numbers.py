@@ -11,7 +11,7 @@ from msgspec import Raw
 from numpy.typing import NDArray
 
 from dropnet.arrays import Decisions, Scores, row_bytes
-from dropnet.thresholds import SCORE_DECIMALS
+from dropnet.model.thresholds import SCORE_DECIMALS
 
 _DIGIT = b"\0"  # Marks a digit's place in a template. In a name, JSON would escape it.
 _THREE_DIGITS = np.array([list(b"%03d" % number) for number in range(1000)], np.uint8)

@@ -29,11 +29,11 @@ import cv2
 import numpy as np
 
 from dropnet.arrays import Crops
-from dropnet.batching import map_in_order
 from dropnet.errors import DropnetError
 from dropnet.files import path_text
 from dropnet.results import Reason
 from dropnet.runners.base import GPU_BATCH_SIZE
+from dropnet.runners.batching import map_in_order
 from dropnet.tagger import Tagger
 
 Done = TypeVar("Done")

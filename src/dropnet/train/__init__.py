@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from dropnet.extras import needs_extra
+from dropnet.errors import needs_extra
 
 if TYPE_CHECKING:
     from dropnet.train.losses.drop import DropLoss

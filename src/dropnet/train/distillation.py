@@ -14,8 +14,8 @@ from rich.progress import Progress
 from torch import Tensor, nn
 from torch.nn import functional
 
+from dropnet.arrays import InputSize
 from dropnet.files import atomic_write
-from dropnet.spec import InputSize
 from dropnet.train.augment import chosen, uniform
 from dropnet.train.checkpoint import loaded, read_network
 from dropnet.train.losses.base import cross_entropy

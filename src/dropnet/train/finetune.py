@@ -14,7 +14,6 @@ from dropnet.train.checkpoint import load_strictly
 from dropnet.train.distillation import Teacher
 from dropnet.train.losses.base import Criterion
 from dropnet.train.network import DropNet, Outputs
-from dropnet.weights import Weights
 
 # In log odds, which a calibration's offsets do not affect. Weights in 8 bits move them by up to
 # 0.35, and a wrong activation by 1.5 or more.
@@ -27,7 +26,7 @@ def load_model(
     network: DropNet, model: ModelFolder, attributes: Sequence[str], criterion: Criterion
 ) -> None:
     """Makes the network give the model's scores. Its other attributes keep their first weights."""
-    file = Weights.of(model)
+    file = model.weights()
     weights = {name: torch.tensor(values) for name, values in file.tensors.items()}
     stored_names = file.attributes
     theirs = {plain_name(name): at for at, name in enumerate(stored_names)}

@@ -11,13 +11,13 @@ from dropnet.arrays import Indices, Scores
 from dropnet.data.fingerprints import fingerprints
 from dropnet.files import write_atomically
 from dropnet.images import load_crop
+from dropnet.model.spec import CROP_ATTRIBUTE
+from dropnet.model.thresholds import rules_by_set
 from dropnet.model_folder import ModelFolder
 from dropnet.reports.run_report import write_report
 from dropnet.scoring.calibration import fit_calibration, positive_rates
 from dropnet.scoring.seen_crops import SeenCrops
 from dropnet.scoring.verdicts import verdict_lines, verdicts
-from dropnet.spec import CROP_ATTRIBUTE
-from dropnet.thresholds import rules_by_set
 from dropnet.train import run_folder
 from dropnet.train.checkpoint import write_weights
 from dropnet.train.evidence import Evidence, write_evidence

@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 from rich.progress import Progress
 
-from dropnet.arrays import Crops, Indices
+from dropnet.arrays import Crops, Indices, InputSize
 from dropnet.data import DataSet, LabelledCrops, cache
 from dropnet.data.split import training_and_validation
 from dropnet.errors import DropnetError, unknown_name
-from dropnet.spec import CROP_ATTRIBUTE, InputSize, Subject
-from dropnet.tagging.walk import ImageWalk
+from dropnet.images.walk import ImageWalk
+from dropnet.model.spec import CROP_ATTRIBUTE, Subject
 from dropnet.train.distributed import ProcessGroup
 from dropnet.train.negatives import synthetic_negatives
 from dropnet.train.pictures import CropStore, Pictures, Sampler, sampling_weights

@@ -6,7 +6,7 @@ from typing import cast
 import numpy as np
 
 from dropnet.arrays import Floats, Indices, Labels
-from dropnet.spec import Vocabulary
+from dropnet.model.spec import Vocabulary
 from dropnet.train.label_noise import NoiseModel, fit_noise
 
 _VOTES_TO_SATURATE = 4

@@ -13,10 +13,9 @@ from numpy.random import Generator
 from torch import Tensor
 from torch.nn import functional
 
-from dropnet.arrays import Pixels
+from dropnet.arrays import InputSize, Pixels
 from dropnet.files import write_atomically
 from dropnet.images import load_crop
-from dropnet.spec import InputSize
 from dropnet.train.network import Outputs
 from dropnet.train.terms import Draw, LabelTerm, LossTerm
 from dropnet.train.views import framed

@@ -10,9 +10,8 @@ import timm
 import torch
 from torch import Tensor, nn
 
-from dropnet.arrays import Crops, Floats
+from dropnet.arrays import Crops, Floats, InputSize
 from dropnet.errors import DropnetError, unknown_name
-from dropnet.spec import InputSize
 from dropnet.train.cpu import speed_up_bfloat16
 from dropnet.train.recipe import Recipe
 

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dropnet.arrays import Crops, Floats, Indices, Labels
-from dropnet.spec import InputSize
+from dropnet.arrays import Crops, Floats, Indices, InputSize, Labels
 from dropnet.train.network import PREDICTION_BATCH, as_pixels
 from dropnet.train.recipe import Recipe
 

@@ -13,8 +13,8 @@ from dropnet.data.fingerprints import fingerprints
 from dropnet.data.labelled import vocabulary_of
 from dropnet.errors import DropnetError, unknown_name
 from dropnet.files import sha256
+from dropnet.model.spec import CROP_ATTRIBUTE, Mark, ModelSpec, Provenance, Vocabulary
 from dropnet.model_folder import ModelFolder
-from dropnet.spec import CROP_ATTRIBUTE, Mark, ModelSpec, Provenance, Vocabulary
 from dropnet.train.inputs import Inputs, flat
 from dropnet.train.recipe import Recipe
 from dropnet.train.run_folder import FORMAT_VERSION, Run, read_finished_run, with_format_1_defaults

@@ -12,9 +12,10 @@ import msgspec
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
+from dropnet.arrays import InputSize
 from dropnet.errors import DropnetError
 from dropnet.files import read_text
-from dropnet.spec import DataSource, InputSize, Probability, Subject
+from dropnet.model.spec import DataSource, Probability, Subject
 
 _EPOCHS = 6
 _MIN_STEPS = 200

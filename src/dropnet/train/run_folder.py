@@ -8,20 +8,19 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dropnet.arrays import Crops, Indices, Labels
+from dropnet.arrays import Crops, Indices, InputSize, Labels
 from dropnet.data.fingerprints import Fingerprints
 from dropnet.errors import DropnetError
 from dropnet.files import PARTIAL_SUFFIX, atomic_write, write_atomically
-from dropnet.scoring.calibration import Calibration
-from dropnet.spec import (
+from dropnet.model.spec import (
     DataSource,
-    InputSize,
     Mark,
     Provenance,
     Vocabulary,
     document_bytes,
     read_document,
 )
+from dropnet.scoring.calibration import Calibration
 from dropnet.train.recipe import Recipe
 
 FORMAT_VERSION = 2

@@ -5,14 +5,14 @@ import torch
 from msgspec.structs import astuple
 
 from dropnet.arrays import Floats, Labels, Scores
+from dropnet.model.spec import CROP_ATTRIBUTE
+from dropnet.model.thresholds import SCORE_DECIMALS
 from dropnet.model_folder import ModelFolder
 from dropnet.scoring.calibration import (
     Calibration,
     fit_calibration,
     fit_thresholds,
 )
-from dropnet.spec import CROP_ATTRIBUTE
-from dropnet.thresholds import SCORE_DECIMALS
 from dropnet.train.losses.base import Criterion
 from dropnet.train.network import DropNet
 from dropnet.train.run_folder import Run

@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dropnet.arrays import Floats, Indices, Labels
+from dropnet.arrays import Floats, Indices, InputSize, Labels
 from dropnet.scoring.calibration import logit, positive_rates
-from dropnet.spec import InputSize
 from dropnet.train.label_errors import Observed, estimate_posteriors
 from dropnet.train.losses.base import Criterion, Targets
 from dropnet.train.network import Outputs

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dropnet.spec import InputSize
+from dropnet.arrays import InputSize
 from dropnet.train.augment import chosen, from_ycbcr, per_crop, to_ycbcr, uniform
 from dropnet.train.pictures import CropStore, Pictures
 from dropnet.train.recipe import Augmentation, Distillation

@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 from system.formats.stored import FORMAT_1, allow_training, dropnet, work_in_a_copy
 
+from dropnet.arrays import InputSize
 from dropnet.files import path_text
-from dropnet.spec import InputSize
 from dropnet.tagging import fingerprint
 from dropnet.train.run_folder import read_run
 

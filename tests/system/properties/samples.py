@@ -18,9 +18,9 @@ from system.properties.seeded import new_folder
 from dropnet import DropnetError
 from dropnet.data import read_data_set
 from dropnet.data.public.reid import MARKET
+from dropnet.formats.box_files import match, read_boxes
 from dropnet.images import decode
 from dropnet.results import Reason, Result, Track, json_lines
-from dropnet.scenes.box_files import match, read_boxes
 from dropnet.search.gallery import place_of
 from dropnet.search.query import Condition, Query
 from dropnet.search.ranking import rank

@@ -17,7 +17,7 @@ from support import ROOT
 from system.properties.samples import SAMPLES, make, scores_in
 
 from dropnet import DropnetError
-from dropnet.scenes.box_files import mot
+from dropnet.formats.box_files import mot
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "25"))
 CAPPED = [name for name in SAMPLES if name.endswith((".mat", ".xml"))]

@@ -17,7 +17,7 @@ CHILD = """
 import json, resource, sys, warnings
 from pathlib import Path
 from dropnet import DropnetError
-from dropnet.scenes.box_files import read_boxes
+from dropnet.formats.box_files import read_boxes
 from dropnet.images import decode
 from dropnet.data import read_data_set
 from dropnet.train.recipe import read_recipe

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from sklearn import metrics
 from system.properties.seeded import seeded
 
+from dropnet.model.spec import Vocabulary
+from dropnet.model.thresholds import DecisionRule, parse_overrides
 from dropnet.scoring.calibration import fit_calibration, fit_thresholds, positive_rates
 from dropnet.scoring.metrics import Confusion, calibration_errors
-from dropnet.spec import Vocabulary
-from dropnet.thresholds import DecisionRule, parse_overrides
 from dropnet.train import DropLoss
 
 SHARES = st.floats(0, 1)

@@ -17,8 +17,8 @@ from system.properties.seeded import new_folder, seeded
 from dropnet import images
 from dropnet.data import read_data_set
 from dropnet.data.public.reid import DUKE, MARKET
+from dropnet.formats.box_files import read_boxes
 from dropnet.results import Result
-from dropnet.scenes.box_files import read_boxes
 from dropnet.search.query import Condition, Query
 from dropnet.search.ranking import rank
 from dropnet.search.reading import read_blocks

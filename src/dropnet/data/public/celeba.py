@@ -8,7 +8,7 @@ import numpy as np
 from dropnet.data.labelled import DataSet, LabelledCrops
 from dropnet.errors import DropnetError
 from dropnet.images import SUFFIXES
-from dropnet.spec import DataSource, Vocabulary
+from dropnet.model.spec import DataSource, Vocabulary
 
 _SOURCE = DataSource(
     name="CelebA",

@@ -14,10 +14,9 @@ import numpy as np
 from dropnet.arrays import Labels
 from dropnet.data.labelled import vocabulary_of
 from dropnet.data.names import snake_case
-from dropnet.errors import DropnetError
-from dropnet.extras import needs_extra
-from dropnet.spec import Vocabulary
-from dropnet.tagging.walk import ImageWalk
+from dropnet.errors import DropnetError, needs_extra
+from dropnet.images.walk import ImageWalk
+from dropnet.model.spec import Vocabulary
 
 _COLOURS = "Black Blue Brown Green Grey Orange Pink Purple Red White Yellow"
 

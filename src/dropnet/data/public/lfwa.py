@@ -7,7 +7,7 @@ import numpy as np
 from dropnet.data.labelled import DataSet, LabelledCrops
 from dropnet.data.public.files import among, coverage_note, images_in, label_file, matlab_file
 from dropnet.errors import DropnetError
-from dropnet.spec import DataSource, Vocabulary
+from dropnet.model.spec import DataSource, Vocabulary
 
 _SOURCE = DataSource(
     name="LFWA",

@@ -10,7 +10,7 @@ import numpy as np
 from dropnet.data.labelled import DataSet, LabelledCrops
 from dropnet.data.public.files import coverage_note, images_in
 from dropnet.errors import DropnetError
-from dropnet.spec import DataSource, Vocabulary
+from dropnet.model.spec import DataSource, Vocabulary
 
 _SOURCES = (
     DataSource("MAAD-Face", "Terhörst et al. 2021", "CC BY-SA 4.0"),

@@ -13,7 +13,7 @@ from dropnet.data.public.files import (
     matlab_file,
     own_names,
 )
-from dropnet.spec import DataSource
+from dropnet.model.spec import DataSource
 
 SOURCE = DataSource(name="PA-100K", credit="Liu et al. 2017 (HydraPlus-Net)", terms="CC BY 4.0")
 _LABEL_FILE = "annotation.mat"

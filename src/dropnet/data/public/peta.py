@@ -14,7 +14,7 @@ from dropnet.data.public.files import (
     matlab_file,
     own_names,
 )
-from dropnet.spec import DataSource
+from dropnet.model.spec import DataSource
 
 SOURCE = DataSource(
     name="PETA",

@@ -11,7 +11,7 @@ import numpy as np
 from dropnet.arrays import Labels
 from dropnet.data.labelled import DataSet, LabelledCrops, vocabulary_of
 from dropnet.data.public.files import among, label_file, matlab_file
-from dropnet.spec import DataSource
+from dropnet.model.spec import DataSource
 
 _CROP_NAME = re.compile(r"(\d{4})_c\d.*\.jpg", re.IGNORECASE)
 _PARTS = ("train", "test")

@@ -17,8 +17,8 @@ from dropnet.data.public.files import Translation, coverage_note
 from dropnet.data.public.reid import MARKET
 from dropnet.data.table.columns import Column
 from dropnet.data.table.grid import Grid
-from dropnet.image_search import likeliest_folder
-from dropnet.spec import DataSource
+from dropnet.formats.image_search import likeliest_folder
+from dropnet.model.spec import DataSource
 
 SOURCE = DataSource("UPAR", "Specker, Cormier and Beyerer 2023", "CC BY-NC-SA 3.0 DE")
 _BY_FOLDER = {"Market1501": MARKET.source, "PA100k": pa100k.SOURCE, "PETA": peta.SOURCE}

@@ -14,7 +14,7 @@ from dropnet.data.table import headings
 from dropnet.data.table.columns import NO, YES, Column, listed_items
 from dropnet.data.table.headings import LEARN, SKIP, TAGS, Role
 from dropnet.errors import DropnetError
-from dropnet.scenes.box_files.listed import is_image_name
+from dropnet.formats.box_files.listed import is_image_name
 
 NEGATIONS = ("no", "not", "non", "without")
 _MOST_CATEGORIES = 30

@@ -8,9 +8,9 @@ from pathlib import Path
 from dropnet.data.table import headings
 from dropnet.data.table.columns import Column, says_yes_or_no
 from dropnet.errors import DropnetError
-from dropnet.scenes.box_files.listed import ListedBox, is_image_name
-from dropnet.spec import DataSource
-from dropnet.tables import Row
+from dropnet.formats.box_files.listed import ListedBox, is_image_name
+from dropnet.formats.tables import Row
+from dropnet.model.spec import DataSource
 
 _SOURCE_MARK = "# data"  # starts a row that credits a data set
 _LABELLED_BY = "model-labelled by "

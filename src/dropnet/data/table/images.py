@@ -11,17 +11,17 @@ from typing import cast
 import cv2
 
 from dropnet.arrays import Pixels
-from dropnet.batching import map_in_order, usual_threads
-from dropnet.boxes import cut
 from dropnet.data.table.grid import Grid
 from dropnet.data.table.headings import SKIP
 from dropnet.errors import DropnetError, ImageError
 from dropnet.files import PARTIAL_SUFFIX, sha256, writing
-from dropnet.image_search import AmbiguousName, find_images, folded
+from dropnet.formats.box_files import ListedBox
+from dropnet.formats.box_files.listed import LARGEST_FRACTION, is_image_name, number, reading
+from dropnet.formats.box_files.table import shape_of
+from dropnet.formats.image_search import AmbiguousName, find_images, folded
 from dropnet.images import decode
-from dropnet.scenes.box_files import ListedBox
-from dropnet.scenes.box_files.listed import LARGEST_FRACTION, is_image_name, number, reading
-from dropnet.scenes.box_files.table import shape_of
+from dropnet.images.boxes import cut
+from dropnet.runners.batching import map_in_order, usual_threads
 
 CROPS_FOLDER = ".dropnet-crops"  # It is hidden, so that `dropnet tag` passes over it.
 _SIZE = re.compile(r"(?i)(image|img)?.?(width|height)")  # in a table of boxes, the frame's

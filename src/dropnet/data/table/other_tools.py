@@ -10,10 +10,10 @@ from dropnet.data.table.grid import Grid, names_an_image
 from dropnet.data.table.headings import LEARN, SKIP
 from dropnet.errors import DropnetError
 from dropnet.files import read_text
-from dropnet.scenes.box_files import BoxList, ListedBox, label_studio
-from dropnet.scenes.box_files.listed import Attributes, is_image_name, names_subject
-from dropnet.spec import Subject
-from dropnet.tables import Row
+from dropnet.formats.box_files import BoxList, ListedBox, label_studio
+from dropnet.formats.box_files.listed import Attributes, is_image_name, names_subject
+from dropnet.formats.tables import Row
+from dropnet.model.spec import Subject
 
 _PADDLE_NAMES = "label_list.txt"
 _PADDLE_LABELS = re.compile(r"-?[01] ?[,;] ?-?[01]|([^,;]*[,;]){2}.*", re.DOTALL)

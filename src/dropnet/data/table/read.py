@@ -15,7 +15,7 @@ from dropnet.data.table.headings import LEARN, Role, could_name_people
 from dropnet.data.table.identities import People, parts_of, split_column
 from dropnet.data.table.images import cut_crops, locate, with_boxes
 from dropnet.errors import DropnetError
-from dropnet.spec import DataSource, Vocabulary
+from dropnet.model.spec import DataSource, Vocabulary
 
 
 def read_grid(path: Path, grid: Grid, folders: Sequence[Path]) -> DataSet:

@@ -6,7 +6,7 @@ from dropnet.arrays import Decisions
 from dropnet.data.labelled import LabelledCrops
 from dropnet.data.table import headings
 from dropnet.data.table.grid import credit_row
-from dropnet.tables import as_text
+from dropnet.formats.tables import as_text
 
 
 def table_rows(crops: LabelledCrops, held_out: Decisions | None = None) -> list[list[str]]:

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from dropnet.export.deploy.inputs import check_names, quoted, read_engine
 from dropnet.export.new_folder import write_new_folder
+from dropnet.model.spec import document_bytes
+from dropnet.model.thresholds import SCORE_DECIMALS, DecisionRule
 from dropnet.model_folder import ModelFolder
 from dropnet.runners.tensorrt_engine import OUTPUT
-from dropnet.spec import document_bytes
 from dropnet.tagger import MIN_SIDE
-from dropnet.thresholds import SCORE_DECIMALS, DecisionRule
 
 _LABEL_BYTES = 127  # MAX_LABEL_SIZE of nvdsmeta.h, less the closing zero
 

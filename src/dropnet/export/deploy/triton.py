@@ -6,10 +6,10 @@ import msgspec
 
 from dropnet.export.deploy.inputs import check_names, quoted, read_engine
 from dropnet.export.new_folder import write_new_folder
+from dropnet.model.spec import document_bytes
+from dropnet.model.thresholds import SCORE_DECIMALS, DecisionRule
 from dropnet.model_folder import ModelFolder
 from dropnet.runners.tensorrt_engine import INPUT, OUTPUT
-from dropnet.spec import document_bytes
-from dropnet.thresholds import SCORE_DECIMALS, DecisionRule
 
 _ONNX_MAX_BATCH = 64
 

@@ -22,6 +22,8 @@ from dropnet.export.checks import FP32_CROPS, CheckedGraphs, augmented_sample
 from dropnet.export.extend.graph import Features
 from dropnet.export.model_files import write_model
 from dropnet.export.new_folder import check_unused
+from dropnet.model.spec import CROP_ATTRIBUTE, ModelSpec, Vocabulary
+from dropnet.model.thresholds import DecisionRule, rules_by_set
 from dropnet.model_folder import ModelFolder
 from dropnet.runners.base import score_in_batches
 from dropnet.runners.onnx_runtime import CpuRunner
@@ -31,9 +33,6 @@ from dropnet.scoring.linear_probe import Heads, fit_heads, fold_numbers
 from dropnet.scoring.metrics import has_both_classes
 from dropnet.scoring.seen_crops import SeenCrops
 from dropnet.scoring.verdicts import Verdict, marks_by_attribute, verdicts
-from dropnet.spec import CROP_ATTRIBUTE, ModelSpec, Vocabulary
-from dropnet.thresholds import DecisionRule, rules_by_set
-from dropnet.weights import Weights
 
 _INT8_CROPS = 1024
 
@@ -56,7 +55,7 @@ def extend_model(
     """Adds each labelled attribute that the model lacks. Writes the whole folder, or nothing."""
     check_unused(out)
     old, seen = model.spec, SeenCrops.of(model)
-    weights = Weights.of(model) if old.weights else None
+    weights = model.weights() if old.weights else None
     labelled, missing = adapting.read_labelled(
         model, data, lambda each: [each.train, each.validation], log
     )

@@ -7,11 +7,11 @@ import numpy as np
 
 from dropnet.arrays import Decisions, Floats, Indices, Labels
 from dropnet.export.recalibrate.targets import fit_to_targets
+from dropnet.model.spec import THRESHOLD_SETS, ModelSpec, Target
+from dropnet.model.thresholds import DecisionRule, rounded, rules_by_set
 from dropnet.scoring.calibration import Calibration, fit_calibration, fit_thresholds, positive_rates
 from dropnet.scoring.linear_probe import fold_numbers
 from dropnet.scoring.metrics import has_both_classes
-from dropnet.spec import THRESHOLD_SETS, ModelSpec, Target
-from dropnet.thresholds import DecisionRule, rounded, rules_by_set
 
 _MAX_WITHHELD = 0.01
 

@@ -21,13 +21,12 @@ from dropnet.export.graph_edit import graph_logits, recalibrated
 from dropnet.export.model_files import write_model
 from dropnet.export.new_folder import check_unused
 from dropnet.export.recalibrate import fitting
+from dropnet.model.spec import ModelSpec, Target
 from dropnet.model_folder import ModelFolder
 from dropnet.scoring.metrics import Confusion
 from dropnet.scoring.parity import Reference
 from dropnet.scoring.seen_crops import SeenCrops, unseen_rows
 from dropnet.scoring.verdicts import marks_by_attribute, verdicts_of_decisions
-from dropnet.spec import ModelSpec, Target
-from dropnet.weights import Weights
 
 # On a few hundred crops, one changed decision about a rare attribute would decide INT8's check.
 _INT8_CROPS = 8192
@@ -52,7 +51,7 @@ def calibrate_model(
 ) -> Recalibrated:
     """Writes the whole folder, or nothing. The target named "" is for all refitted attributes."""
     check_unused(out)
-    old, weights = model.spec, Weights.of(model) if model.spec.weights else None
+    old, weights = model.spec, model.weights() if model.spec.weights else None
     labelled, missing = adapting.read_labelled(
         model, data, lambda each: [each.validation or each.train], log
     )
@@ -102,7 +101,9 @@ def calibrate_model(
         "cross-validated by person. An attribute without enough labels there keeps its marks."
     )
     card = partial(model_card, out.resolve().name, about_in(model.path), found, method)
-    weights = weights and weights.calibrated(old.attributes, fit.calibration)
+    weights = weights and weights.calibrated(
+        old.attributes, fit.calibration.slopes, fit.calibration.offsets
+    )
     spec = write_model(out, spec, checked, weights, SeenCrops.of(model), card)
     old_counts, new_counts = (
         {key: Confusion.count(decided, labels) for key, decided in decisions.items()}

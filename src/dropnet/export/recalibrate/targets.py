@@ -8,8 +8,8 @@ import numpy as np
 
 from dropnet.arrays import Decisions, Floats, Indices, Labels, Scores
 from dropnet.errors import DropnetError, unknown_name
-from dropnet.spec import Target
-from dropnet.thresholds import DecisionRule, rounded
+from dropnet.model.spec import Target
+from dropnet.model.thresholds import DecisionRule, rounded
 
 
 def parse_targets(

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from dropnet.batching import BATCH_SIZE
 from dropnet.errors import DropnetError
+from dropnet.runners.batching import BATCH_SIZE
 from dropnet.runners.tensorrt_engine import MAX_BATCH
 from dropnet.runners.tensorrt_library import Library
 

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from dropnet.arrays import Crops
+from dropnet.model.spec import Parity
+from dropnet.model.thresholds import rules_by_set
 from dropnet.model_folder import ModelFolder
 from dropnet.runners.base import Runner, score_in_batches
 from dropnet.runners.onnx_runtime import CpuRunner
@@ -17,8 +19,6 @@ from dropnet.scoring.parity import (
     check_decisions,
     check_scores,
 )
-from dropnet.spec import Parity
-from dropnet.thresholds import rules_by_set
 
 
 class Gate:

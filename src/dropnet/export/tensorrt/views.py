@@ -5,13 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
-from dropnet.arrays import Crops, Pixels
+from dropnet.arrays import Crops, InputSize, Pixels
 from dropnet.errors import DropnetError, ImageError
 from dropnet.export.checks import augmented_sample
 from dropnet.images import load_crop
-from dropnet.shipped_files import EXAMPLES
-from dropnet.spec import InputSize
-from dropnet.tagging.walk import ImageWalk
+from dropnet.images.walk import ImageWalk
+from dropnet.model.shipped_files import EXAMPLES
 
 # The check allows 1% of unequal decisions. With fewer crops, chance decides too much of that.
 VIEWS = 640

@@ -13,12 +13,12 @@ from dropnet.arrays import Indices
 from dropnet.data import LabelledCrops
 from dropnet.errors import DropnetError
 from dropnet.files import path_text, write_atomically
-from dropnet.image_search import AmbiguousName, find_images
+from dropnet.formats.image_search import AmbiguousName, find_images
+from dropnet.formats.tables import as_text
+from dropnet.model.spec import CROP_ATTRIBUTE, Vocabulary
 from dropnet.reports.audit.estimates import Noise, noise_by_attribute, overall_noise
 from dropnet.reports.audit.review import past_the_limits, review_page
 from dropnet.reports.offline_page import is_generated
-from dropnet.spec import CROP_ATTRIBUTE, Vocabulary
-from dropnet.tables import as_text
 from dropnet.train.evidence import Evidence, read_evidence
 from dropnet.train.run_folder import read_finished_run
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from rich.progress import Progress
 
+from dropnet.model.spec import Vocabulary
 from dropnet.reports.offline_page import thumbnail
-from dropnet.spec import Vocabulary
 
 MOST_THUMBNAILS = 20_000  # The page holds them all in one text, which a browser must load.
 

@@ -9,14 +9,14 @@ import numpy as np
 
 from dropnet.arrays import Floats
 from dropnet.files import write_atomically
+from dropnet.model.spec import Vocabulary
+from dropnet.model.thresholds import DecisionRule, rules_by_set
 from dropnet.reports.audit.estimates import NOISE_TITLES, noise_by_attribute, overall_noise
 from dropnet.reports.offline_page import render_page, thumbnail
 from dropnet.reports.run_report.charts import Bar, Curve, histogram
 from dropnet.scoring.evaluation import evaluate
 from dropnet.scoring.metrics import METRIC_TITLES, percent_text
 from dropnet.scoring.verdicts import VERDICT_RULE, Verdict, verdicts
-from dropnet.spec import Vocabulary
-from dropnet.thresholds import DecisionRule, rules_by_set
 from dropnet.train.evidence import Evidence
 from dropnet.train.run_folder import Outcome, Run
 

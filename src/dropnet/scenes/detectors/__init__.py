@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dropnet.arrays import Floats
+from dropnet.arrays import Floats, InputSize
 from dropnet.errors import DropnetError
 from dropnet.files import sha256
 from dropnet.runners.onnx_runtime import open_session
@@ -13,7 +13,6 @@ from dropnet.scenes.detectors.network import Network
 from dropnet.scenes.detectors.tiles import Tiled
 from dropnet.scenes.detectors.weights import read_graph
 from dropnet.scenes.detectors.yunet import LONGEST_SIDE, YuNet, is_yunet
-from dropnet.spec import InputSize
 
 MOST_TILES = 16
 

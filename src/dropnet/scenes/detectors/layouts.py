@@ -12,7 +12,7 @@ import numpy as np
 import onnxruntime
 
 from dropnet.arrays import Floats, Pixels
-from dropnet.boxes import Box, Detections, cut
+from dropnet.images.boxes import CLASS_NAMES, Box, Detections, cut
 from dropnet.runners.onnx_runtime import open_session
 from dropnet.scenes.detectors.network import (
     LARGEST_STRIDE,
@@ -23,7 +23,6 @@ from dropnet.scenes.detectors.network import (
     suppressed,
     with_free_size,
 )
-from dropnet.subjects import CLASS_NAMES
 
 _USUAL_SIZE = (640, 640)  # for a file that states none
 _PADDING = 114

@@ -9,7 +9,7 @@ import onnxruntime
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
 from dropnet.arrays import Floats, Pixels
-from dropnet.boxes import Box, Detections
+from dropnet.images.boxes import Box, Detections
 
 LARGEST_STRIDE = 32
 # The part of onnx.proto that states shapes. Protobuf keeps the other fields as they are, so the

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dropnet.arrays import Floats, Pixels
-from dropnet.boxes import Box, Detections, intersections
+from dropnet.images.boxes import Box, Detections, intersections
 from dropnet.scenes.detectors.network import Network, joined, suppressed
 
 _SHRINKING = 2  # A tile is about this many times the network's input.

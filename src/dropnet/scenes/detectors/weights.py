@@ -6,8 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from dropnet.errors import DropnetError
-from dropnet.extras import needs_extra
+from dropnet.errors import DropnetError, needs_extra
 from dropnet.files import sha256
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?<!\.onnx)(?:/(.+\.onnx))?")

@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime
 
 from dropnet.arrays import Pixels
-from dropnet.boxes import Box, Detections
+from dropnet.images.boxes import Box, Detections
 from dropnet.runners.onnx_runtime import open_session
 from dropnet.scenes.detectors.network import (
     as_input,

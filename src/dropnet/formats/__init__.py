@@ -1,0 +1,1 @@
+"""Tables and box files, as other tools write them."""

@@ -1,0 +1,1 @@
+"""What a model folder holds: its spec, its thresholds and its weights."""
