@@ -1,4 +1,6 @@
 import csv
+import json
+import shutil
 import subprocess
 import sys
 
@@ -8,7 +10,7 @@ import pytest
 from export.fine_tunable import network_scores
 from msgspec.structs import replace
 from PIL import Image
-from support import FIXED_MODEL, figure
+from support import FIXED_MODEL, changed, figure
 from typer.testing import CliRunner
 
 from dropnet import DropnetError, Tagger
@@ -122,6 +124,29 @@ def test_the_cap_on_tags_holds_for_an_attribute_that_the_model_barely_sees():
         for cap in (None, 1.2)
     )
     assert capped.sum() <= 1.21 * labels[:, bag].sum() < free.sum() / 1.5
+
+
+def test_an_equal_error_rate_holds_after_a_refit():
+    spec, rng = ModelFolder.open(FIXED_MODEL).spec, np.random.default_rng(0)
+    logits, labels = rng.normal(size=(4000, 30)), np.full((4000, 30), np.nan, np.float32)
+    labels[:, 0] = present = logits[:, 0] + rng.normal(size=4000) > 1.8
+    known = fitting.LabelledLogits(logits, labels, np.arange(4000))
+    gaps = []
+    for names in ((), spec.attributes[:1]):
+        tagged = fitting.refit(replace(spec, equal_error_rate=names), known, {}).decide(logits)
+        wrong = tagged["f1"][:, 0] != present
+        gaps.append(abs(wrong[present].mean() - wrong[~present].mean()))
+    assert gaps[0] > 0.1
+    assert gaps[1] < 0.01
+
+
+def test_the_rules_for_thresholds_hold_and_pass_to_the_new_model(tiny_model, table, tmp_path):
+    rules = {"min_thresholds": {"red_top": 0.97}, "equal_error_rate": ["green_bottom"]}
+    model = changed(shutil.copytree(tiny_model, tmp_path / "old"), **rules)
+    assert calibrate(model, table, tmp_path / "new").exit_code == 0
+    spec = json.loads((tmp_path / "new/spec.json").read_text())
+    assert spec["thresholds"]["f1"]["red_top"] == 0.97
+    assert {key: spec[key] for key in rules} == rules
 
 
 def test_the_rejection_threshold_falls_for_the_users_crops_and_never_rises():

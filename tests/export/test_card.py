@@ -33,6 +33,7 @@ def info(model):
 def test_export_takes_marks_settings_and_licences_from_the_run(tiny_run, tmp_path):
     run, model = shutil.copytree(tiny_run, tmp_path / "run"), tmp_path / "model"
     settings = {"needs_colour": ["red_top"], "trim_padding": True, "tags_per_positive": 1.5}
+    settings |= {"equal_error_rate": ["red_top"], "min_thresholds": {"red_top": 0.1}}
     rewrite(run / "run.json", lambda run: run["recipe"].update(settings, subjective=["red_top"]))
     rewrite(run / "run.json", lambda run: run["provenance"].update(pretrained=True))
     samples = read_samples(run)  # One person with each pair of labels is too few for a verdict.

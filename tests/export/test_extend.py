@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 from PIL import Image
-from support import FIXED_MODEL, PEOPLE, ROOT, figure
+from support import FIXED_MODEL, PEOPLE, ROOT, changed, figure
 from typer.testing import CliRunner
 
 from dropnet import DropnetError, Tagger
@@ -96,6 +96,14 @@ def test_new_attributes_follow_the_old_whose_scores_stay(extended, others, preci
         assert before.scores.items() <= after.scores.items() and after.vector[:30] == before.vector
         assert ("vest" in after.tags) == vest(number)
     np.testing.assert_array_equal(new.embed(others), old.embed(others))
+
+
+def test_the_rules_for_thresholds_pass_to_the_new_model(model_copy, folder, tmp_path):
+    rules = {"min_thresholds": {"hat": 0.45}, "equal_error_rate": ["female"]}
+    table = write_table(folder, "few.csv", range(30), vest=vest)
+    assert extend(changed(model_copy, **rules), table, tmp_path / "new").exit_code == 0
+    spec = json.loads((tmp_path / "new/spec.json").read_text())
+    assert {key: spec[key] for key in rules} == rules
 
 
 def test_the_folder_tells_of_its_extension_and_knows_its_crops(extended, folder):

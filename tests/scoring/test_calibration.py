@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from scipy.special import expit, logit
@@ -5,6 +7,7 @@ from scipy.special import expit, logit
 from dropnet.scoring.calibration import (
     fit_calibration,
     fit_thresholds,
+    fit_thresholds_under,
     positive_rates,
 )
 
@@ -21,10 +24,12 @@ def test_the_cap_keeps_a_hard_attribute_off_most_crops():
     true[:, 0] = np.random.default_rng(1).normal(logit(0.3), 0.3, 4000)  # It tells nothing.
     scores = expit(true)
     labels[:, 3] = np.nan
-    best, raised = (
-        fit_thresholds(scores, labels, np.arange(4000), positive_rates(labels), cap)["f1"]
+    given = "abcd", scores, labels, np.arange(4000), positive_rates(labels)
+    rules = (
+        SimpleNamespace(tags_per_positive=cap, equal_error_rate=(), min_thresholds={})
         for cap in (None, 1.2)
     )
+    best, raised = ([*fit_thresholds_under(each, *given)["f1"].values()] for each in rules)
     assert (scores[:, 0] >= best[0]).sum() > 1.3 * labels[:, 0].sum()
     assert (scores[:, 0] >= raised[0]).sum() == pytest.approx(1.2 * labels[:, 0].sum(), abs=3)
     assert raised[1:] == best[1:]

@@ -76,6 +76,8 @@ def export_run(run_folder: Path, out: Path, log: Callable[[str], None]) -> Model
         needs_colour=tuple(name for name in attributes if name in recipe.needs_colour),
         trim_padding=recipe.trim_padding,
         tags_per_positive=recipe.tags_per_positive,
+        equal_error_rate=recipe.equal_error_rate,
+        min_thresholds=recipe.min_thresholds,
     )
     weights = None
     if layers := _classifier_layers(network, len(attributes)):

@@ -154,6 +154,8 @@ class ModelSpec(Vocabulary, frozen=True):
     needs_colour: tuple[str, ...] = ()  # These attributes score 0 on a crop without colour.
     trim_padding: bool = False  # Whether plain bars around a crop are cut off before resizing.
     tags_per_positive: float | None = None  # The cap on predicted over true positives, under `f1`.
+    equal_error_rate: tuple[str, ...] = ()  # Their `f1` thresholds treat both classes alike.
+    min_thresholds: dict[str, Probability] = {}  # The least that a fit gives, under `f1`.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -165,6 +167,8 @@ class ModelSpec(Vocabulary, frozen=True):
         for role, names in (
             ("it marks", self.marks),
             ("needs_colour names", self.needs_colour),
+            ("equal_error_rate names", self.equal_error_rate),
+            ("min_thresholds names", self.min_thresholds),
             ("crop_attribute is", [self.crop_attribute] if self.crop_attribute else []),
         ):
             if unknown := sorted(set(names) - set(self.attributes)):

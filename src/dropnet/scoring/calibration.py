@@ -5,7 +5,8 @@ few for a fit of its own, so each fit is shrunk toward one that all attributes s
 be soft: the probability that its attribute is there.
 """
 
-from typing import cast
+from collections.abc import Mapping, Sequence
+from typing import Protocol, cast
 
 import numpy as np
 from msgspec import Struct
@@ -80,17 +81,40 @@ def positive_rates(labels: Labels) -> Floats:
     return cast(Floats, (np.nansum(labels, axis=0) + 0.5) / ((~np.isnan(labels)).sum(0) + 1))
 
 
-def fit_thresholds(
+class F1Rules(Protocol):
+    """What a recipe asks of the `f1` thresholds. A model's spec keeps it for later fits."""
+
+    @property
+    def tags_per_positive(self) -> float | None: ...
+    @property
+    def equal_error_rate(self) -> tuple[str, ...]: ...
+    @property
+    def min_thresholds(self) -> Mapping[str, float]: ...
+
+
+def fit_thresholds_under(
+    rules: F1Rules,
+    names: Sequence[str],
     scores: Scores,
     labels: Labels,
     people: Indices,
     priors: Floats,
-    tags_per_positive: float | None = None,
-) -> dict[str, list[float]]:
-    """Each set's thresholds in output order, from calibrated scores.
+) -> dict[str, dict[str, float]]:
+    """The thresholds of the columns `names`, by threshold set and then by attribute."""
+    fitted = fit_thresholds(scores, labels, people, priors)
+    if rules.tags_per_positive:
+        fitted["f1"] = _capped(fitted["f1"], scores, labels, rules.tags_per_positive)
+    for at, name in enumerate(names):
+        if name in rules.equal_error_rate:
+            fitted["f1"][at] = _equal_error_threshold(scores[:, at], labels[:, at])
+        fitted["f1"][at] = max(fitted["f1"][at], rules.min_thresholds.get(name, 0))
+    return {key: dict(zip(names, values, strict=True)) for key, values in fitted.items()}
 
-    `tags_per_positive` caps the `f1` set's predicted positives, as a multiple of the true ones.
-    """
+
+def fit_thresholds(
+    scores: Scores, labels: Labels, people: Indices, priors: Floats
+) -> dict[str, list[float]]:
+    """Each set's best thresholds in output order, from calibrated scores."""
     confusion = _confusion_by_threshold(scores, labels)
     sides = labels.round()
     rarer_side = np.array(
@@ -105,8 +129,6 @@ def fit_thresholds(
         own = _GRID[_best(curves, distance=np.abs(_GRID - line[:, None]))]
         thresholds = sigmoid(line + own_weight * (own - line))
         fitted[name] = np.round(thresholds, SCORE_DECIMALS).tolist()
-    if tags_per_positive:
-        fitted["f1"] = _capped(fitted["f1"], scores, labels, tags_per_positive)
     return fitted
 
 
@@ -123,6 +145,17 @@ def _capped(thresholds: list[float], scores: Scores, labels: Labels, most: float
             threshold = max(threshold, float(np.quantile(column[known], 1 - allowed / known.sum())))
         raised.append(round(threshold, SCORE_DECIMALS))
     return raised
+
+
+def _equal_error_threshold(scores: Scores, labels: Labels) -> float:
+    """Returns the threshold at which positives and negatives are mistaken equally often."""
+    order = np.argsort(scores)
+    positives, negatives = (np.nan_to_num(side[order]) for side in (labels, 1 - labels))
+    missed = np.cumsum(positives) / max(positives.sum(), 1e-9)
+    false_alarms = 1 - np.cumsum(negatives) / max(negatives.sum(), 1e-9)
+    gaps, steps = np.abs(missed - false_alarms), np.r_[scores[order], 1]
+    best = np.flatnonzero(gaps == gaps.min())
+    return round(float(steps[best[0]] + steps[best[-1] + 1]) / 2, SCORE_DECIMALS)
 
 
 def _confusion_by_threshold(scores: Scores, labels: Labels) -> Confusion:

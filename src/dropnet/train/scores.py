@@ -4,14 +4,14 @@ import numpy as np
 import torch
 from msgspec.structs import astuple
 
-from dropnet.arrays import Floats, Labels, Scores
+from dropnet.arrays import Floats, Labels
 from dropnet.model.spec import CROP_ATTRIBUTE
 from dropnet.model.thresholds import SCORE_DECIMALS
 from dropnet.model_folder import ModelFolder
 from dropnet.scoring.calibration import (
     Calibration,
     fit_calibration,
-    fit_thresholds,
+    fit_thresholds_under,
 )
 from dropnet.train.losses.base import Criterion
 from dropnet.train.network import DropNet
@@ -48,12 +48,7 @@ def fit_scores(
     calibration = Calibration(tuple(slopes.tolist()), tuple(offsets.tolist()))
 
     scores = calibration.scores(logits)
-    fitted = fit_thresholds(scores, present, people, priors, recipe.tags_per_positive)
-    thresholds = {key: dict(zip(names, values, strict=True)) for key, values in fitted.items()}
-    for at in map(names.index, recipe.equal_error_rate):
-        thresholds["f1"][names[at]] = _equal_error_threshold(scores[:, at], present[:, at])
-    for name, least in recipe.min_thresholds.items():
-        thresholds["f1"][name] = max(thresholds["f1"][name], least)
+    thresholds = fit_thresholds_under(recipe, names, scores, present, people, priors)
     for key, own in thresholds.items():
         if CROP_ATTRIBUTE in own:
             own[CROP_ATTRIBUTE] = round(1 / (1 + _WITHHOLDING_COST), SCORE_DECIMALS)
@@ -61,14 +56,3 @@ def fit_scores(
             theirs = ModelFolder.open(recipe.start_from).spec.thresholds[key]
             own |= {name: theirs[name] for name in run.inherited}
     return calibration, thresholds
-
-
-def _equal_error_threshold(scores: Scores, present: Labels) -> float:
-    """Returns the threshold at which positives and negatives are mistaken equally often."""
-    order = np.argsort(scores)
-    positives, negatives = (np.nan_to_num(side[order]) for side in (present, 1 - present))
-    missed = np.cumsum(positives) / max(positives.sum(), 1e-9)
-    false_alarms = 1 - np.cumsum(negatives) / max(negatives.sum(), 1e-9)
-    gaps, steps = np.abs(missed - false_alarms), np.r_[scores[order], 1]
-    best = np.flatnonzero(gaps == gaps.min())
-    return round(float(steps[best[0]] + steps[best[-1] + 1]) / 2, SCORE_DECIMALS)

@@ -28,7 +28,7 @@ from dropnet.model_folder import ModelFolder
 from dropnet.runners.base import score_in_batches
 from dropnet.runners.onnx_runtime import CpuRunner
 from dropnet.scoring import parity
-from dropnet.scoring.calibration import fit_thresholds, positive_rates, sigmoid
+from dropnet.scoring.calibration import fit_thresholds_under, positive_rates, sigmoid
 from dropnet.scoring.linear_probe import Heads, fit_heads, fold_numbers
 from dropnet.scoring.metrics import has_both_classes
 from dropnet.scoring.seen_crops import SeenCrops
@@ -77,13 +77,10 @@ def extend_model(
         # Thresholds and verdicts must see the zeros that tagging gives a crop without colour.
         needs_colour = (*old.needs_colour, *_new_colours(old, vocabulary))
         held_out[np.ix_(lacks_colour(crops), np.isin(vocabulary.attributes, needs_colour))] = 0
-        fitted = fit_thresholds(
-            held_out[:, first:], own, people, positive_rates(own), old.tags_per_positive
+        fitted = fit_thresholds_under(
+            old, names, held_out[:, first:], own, people, positive_rates(own)
         )
-        thresholds = {
-            key: old.thresholds[key] | dict(zip(names, values, strict=True))
-            for key, values in fitted.items()
-        }
+        thresholds = {key: old.thresholds[key] | values for key, values in fitted.items()}
         rules = rules_by_set(vocabulary, thresholds)
 
         checked, some = CheckedGraphs(log), slice(FP32_CROPS)

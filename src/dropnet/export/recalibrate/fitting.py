@@ -9,7 +9,12 @@ from dropnet.arrays import Decisions, Floats, Indices, Labels
 from dropnet.export.recalibrate.targets import fit_to_targets
 from dropnet.model.spec import THRESHOLD_SETS, ModelSpec, Target
 from dropnet.model.thresholds import DecisionRule, rounded, rules_by_set
-from dropnet.scoring.calibration import Calibration, fit_calibration, fit_thresholds, positive_rates
+from dropnet.scoring.calibration import (
+    Calibration,
+    fit_calibration,
+    fit_thresholds_under,
+    positive_rates,
+)
 from dropnet.scoring.linear_probe import fold_numbers
 from dropnet.scoring.metrics import has_both_classes
 
@@ -61,13 +66,10 @@ def refit(spec: ModelSpec, data: LabelledLogits, targets: Mapping[str, Target]) 
     slopes[columns], offsets[columns] = lines.slopes, lines.offsets
     calibration = Calibration(tuple(slopes.tolist()), tuple(offsets.tolist()))
 
-    fitted = fit_thresholds(
-        lines.scores(logits), labels, data.people, positive_rates(labels), spec.tags_per_positive
+    fitted = fit_thresholds_under(
+        spec, names, lines.scores(logits), labels, data.people, positive_rates(labels)
     )
-    thresholds = {
-        key: spec.thresholds[key] | dict(zip(names, fitted[key], strict=True))
-        for key in THRESHOLD_SETS
-    }
+    thresholds = {key: spec.thresholds[key] | fitted[key] for key in THRESHOLD_SETS}
     scores = calibration.scores(data.logits)
     if spec.crop_attribute:  # These are all crops, so the threshold may fall but never rises.
         own = rounded(scores[:, spec.attributes.index(spec.crop_attribute)])
