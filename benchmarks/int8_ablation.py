@@ -22,9 +22,9 @@ from dropnet.export.job import parity_sample
 from dropnet.model.thresholds import rules_by_set
 from dropnet.runners.base import score_in_batches
 from dropnet.runners.onnx_runtime import CpuRunner
+from dropnet.runs.run_folder import read_run, read_samples
+from dropnet.runs.weights import read_network
 from dropnet.scoring.parity import Reference, check_decisions
-from dropnet.train.checkpoint import read_network
-from dropnet.train.run_folder import read_run, read_samples
 
 
 def nearest(weights, _):

@@ -42,7 +42,7 @@ class Trial:
         return replace(recipe, seed=self.seed, loss=replace(recipe.loss, **dict(self.settings)))
 
 
-ALONE = (("identity_voting", False),)
+ALONE = (("compare_people", False),)
 SMALL = "study/small"
 
 

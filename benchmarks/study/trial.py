@@ -16,15 +16,15 @@ from verification import verification_accuracy
 from dropnet.data import LabelledCrops, read_data_set
 from dropnet.images import load_crop
 from dropnet.model.thresholds import rules_by_set
+from dropnet.runs import training as trainer
+from dropnet.runs.inputs import choose_inputs
+from dropnet.runs.scored_labels import read_scored_labels
+from dropnet.runs.weights import read_network
 from dropnet.scoring.calibration import fit_calibration, fit_thresholds, positive_rates
 from dropnet.scoring.evaluation import evaluate
 from dropnet.scoring.metrics import METRIC_TITLES, Confusion
-from dropnet.train import job
-from dropnet.train.checkpoint import read_network
 from dropnet.train.cpu import keep_freed_memory
 from dropnet.train.distributed import process_group
-from dropnet.train.evidence import read_evidence
-from dropnet.train.inputs import Inputs, choose_inputs
 
 data_set = cache(read_data_set)
 
@@ -46,11 +46,12 @@ def run_trial(trial: Trial, data: Path, runs: Path, threads: int) -> dict[str, f
     training, validation = (
         flipped(part, trial, draws) for part in (clean.training, clean.validation)
     )
-    with process_group() as group, patch.object(job, "finish", wraps=job.finish) as finish:
-        run = job.train(recipe, Inputs(training, validation), folder, group, Progress(disable=True))
-    network, evidence, outcome = (
+    with process_group() as group, patch.object(trainer, "finish", wraps=trainer.finish) as finish:
+        inputs = replace(clean, training=training, validation=validation)
+        run = trainer.Trainer(group, Progress(disable=True)).train(recipe, inputs, folder)
+    network, scored, outcome = (
         read_network(folder, run).to(group.device),
-        read_evidence(folder),
+        read_scored_labels(folder, run),
         run.outcome,
     )
 
@@ -81,13 +82,13 @@ def run_trial(trial: Trial, data: Path, runs: Path, threads: int) -> dict[str, f
 
     figures["kept_epoch"] = outcome.kept_epoch
     figures["overfitted_after"] = outcome.overfitted_after or 0
-    figures["estimated_noise"] = 100 * float(np.nanmean(evidence.doubts))
+    figures["estimated_noise"] = 100 * float(np.nanmean(scored.doubts))
     if trial.noise:
-        rows, flips = ~evidence.held_out, training.labels != clean.training.labels
-        scores, labels = evidence.scores[rows], training.labels
+        rows, flips = ~scored.held_out, training.labels != clean.training.labels
+        scores, labels = scored.scores[rows], training.labels
         final_scores = outcome.calibration.scores(logits_of(training.paths))
         found = {
-            "audit": evidence.suspects[rows],
+            "audit": scored.suspects[rows],
             "cleanlab": np.transpose([*map(_cleanlab_issues, labels.T, scores.T)]),
             "disagreement": (scores > 0.5) != labels,
             "final_disagreement": (final_scores > 0.5) != labels,
@@ -96,7 +97,7 @@ def run_trial(trial: Trial, data: Path, runs: Path, threads: int) -> dict[str, f
         for name, suspects in found.items():
             figures[name] = float(2 * (suspects & flips).sum() / (suspects.sum() + flips.sum()))
         if trial.is_ablated:
-            figures |= ablations(*finish.call_args.args[:4], flips)
+            figures |= ablations(*finish.call_args.args[:3], flips)
     if trial.data == "lfwa":
         figures["verification"] = verification_accuracy(data / "lfwa", logits_of)
     return {name: round(value, 4) for name, value in figures.items()}

@@ -1,8 +1,8 @@
 import safetensors.torch
 from scipy.special import expit
 
-from dropnet.train.checkpoint import read_network
-from dropnet.train.run_folder import read_run
+from dropnet.runs.run_folder import read_run
+from dropnet.runs.weights import read_network
 
 
 def network_scores(run, model, crops):

@@ -17,7 +17,7 @@ from dropnet.export.job import export_run
 from dropnet.export.recalibrate.job import calibrate_model
 from dropnet.model.spec import DataSource
 from dropnet.model_folder import ModelFolder
-from dropnet.train.run_folder import read_samples, write_samples
+from dropnet.runs.run_folder import read_samples, write_samples
 
 
 def rewrite(path, change):

@@ -14,7 +14,7 @@ from support import ROOT, figure
 from dropnet import DropnetError, Tagger, cli
 from dropnet.export import job
 from dropnet.export.graph_edit import GraphIndex
-from dropnet.train.run_folder import read_samples
+from dropnet.runs.run_folder import read_samples
 
 
 def export_status(run, out, monkeypatch):

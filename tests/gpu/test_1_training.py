@@ -39,10 +39,11 @@ def test_a_step_with_every_term_runs_as_a_cuda_graph_and_learns(
     from train.training import save
 
     from dropnet.data import read_data_set
-    from dropnet.train import job, loop
+    from dropnet.runs.inputs import choose_inputs
+    from dropnet.runs.scored_labels import read_scored_labels
+    from dropnet.runs.training import Trainer
+    from dropnet.train import loop
     from dropnet.train.distributed import ProcessGroup
-    from dropnet.train.evidence import read_evidence
-    from dropnet.train.inputs import choose_inputs
     from dropnet.train.recipe import Augmentation, Distillation, Recipe
 
     steps, real = [], loop.train_step
@@ -52,7 +53,7 @@ def test_a_step_with_every_term_runs_as_a_cuda_graph_and_learns(
         pretrained=False,
         epochs=30,
         batch_size=32,
-        augmentation=Augmentation(degrade=0.2, sharpen=0.2, low_light=0.1, box_jitter=0.2),
+        augmentation=Augmentation(degrade=0.2, sharpen=0.2, low_light=0.1, reframe=0.2),
         teacher=Recipe(backbone="test_resnet", pretrained=False, epochs=30, batch_size=32),
         distillation=Distillation(views=1024, recolour=0.1),
     )
@@ -62,11 +63,11 @@ def test_a_step_with_every_term_runs_as_a_cuda_graph_and_learns(
         save(tmp_path / "others", noise),
     )
     inputs, group = choose_inputs(recipe, sets, [], [others]), ProcessGroup(torch.device(DEVICE))
-    job.train(recipe, inputs, tmp_path / "run", group, Progress(disable=True))
+    run = Trainer(group, Progress(disable=True)).train(recipe, inputs, tmp_path / "run")
     # A step that waited for the host could not have been captured.
     assert len(steps) == 2 * 4  # Three steps warm up, and the fourth is captured and replayed.
-    evidence = read_evidence(tmp_path / "run")
-    assert ((evidence.scores > 0.5) == evidence.labels).mean() > 0.95
+    scored = read_scored_labels(tmp_path / "run", run)
+    assert ((scored.scores > 0.5) == scored.labels).mean() > 0.95
 
 
 def test_a_run_trained_on_the_gpu_exports_and_tags_on_the_cpu(torch, python, tmp_path):

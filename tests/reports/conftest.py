@@ -4,17 +4,19 @@ from PIL import Image
 
 from dropnet.arrays import InputSize
 from dropnet.model.spec import THRESHOLD_SETS, DataSource, Provenance, Vocabulary
+from dropnet.runs.migration import FORMAT_VERSION
+from dropnet.runs.run_folder import Outcome, Run, write_run
+from dropnet.runs.scored_labels import ScoredLabels, write_scored_labels
 from dropnet.scoring.calibration import Calibration
-from dropnet.train.evidence import Evidence, write_evidence
+from dropnet.train.history import Epoch
 from dropnet.train.recipe import Recipe
-from dropnet.train.run_folder import Epoch, Outcome, Run, write_run
 
 
 @pytest.fixture
 def make_run(tmp_path):
     """Writes `run/`, and its crops as `data/crops/0.png` and so on. The last crop is held out."""
 
-    def make_run(attributes, labels, doubts, *, groups=None, files=None, outcome=None, **evidence):
+    def make_run(attributes, labels, doubts, *, groups=None, files=None, outcome=None, **scored):
         labels, doubts = np.array(labels, np.float32), np.array(doubts, np.float32)
         count = len(labels)
         files = files or [f"{row}.png" for row in range(count)]
@@ -28,7 +30,7 @@ def make_run(tmp_path):
             "scores": np.nan_to_num(np.abs(labels - doubts), nan=0.5),
             "times_dropped": np.zeros(labels.shape, np.intp),
         }
-        evidence = Evidence(paths, labels=labels, doubts=doubts, **usual | evidence)
+        scored = ScoredLabels(paths, labels=labels, doubts=doubts, **usual | scored)
         usual = {
             "history": (Epoch(1.0, 1.0, 0.0),),
             "calibration": Calibration((), ()),
@@ -36,7 +38,7 @@ def make_run(tmp_path):
         }
         source = DataSource("Figures", "Their makers", "Research only")
         run = Run(
-            1,
+            FORMAT_VERSION,
             Recipe(),
             Vocabulary(tuple(attributes), groups or {}),
             InputSize(32, 16),
@@ -48,7 +50,7 @@ def make_run(tmp_path):
         folder = tmp_path / "run"
         folder.mkdir(exist_ok=True)
         write_run(folder, run)
-        write_evidence(folder, evidence)
-        return folder, run, evidence
+        write_scored_labels(folder, scored)
+        return folder, run, scored
 
     return make_run

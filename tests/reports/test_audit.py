@@ -9,9 +9,9 @@ from support import dropnet
 
 from dropnet.errors import DropnetError
 from dropnet.model.spec import DataSource, Vocabulary
-from dropnet.reports.audit import job, review
-from dropnet.reports.audit.job import relocate
-from dropnet.train.run_folder import write_run
+from dropnet.reports.audit import review, suspects
+from dropnet.reports.audit.suspects import relocate
+from dropnet.runs.run_folder import write_run
 
 LABELS = [[1, 0], [0, nan], [1, 1], [0, 0]]
 DOUBTS = [[0.6, 0.1], [0.2, nan], [0.0, 0.7], [0.9, 0.5]]
@@ -23,7 +23,7 @@ def run(make_run):
 
 
 def audit(run, data=(), limit=100):
-    return job.audit(run, run / "audit", data, limit, Progress(disable=True))
+    return suspects.audit(run, run / "audit", data, limit, Progress(disable=True))
 
 
 def listed(run):
@@ -130,7 +130,7 @@ def test_the_crop_check_has_no_labels_to_audit(make_run):
     write_run(folder, replace(run, vocabulary=Vocabulary(("hat", "bag", "is_crop"), {})))
     assert list(audit(folder).by_attribute) == ["hat", "bag"]
     write_run(folder, replace(run, vocabulary=Vocabulary(("hat", "bag", "coat"), {})))
-    with pytest.raises(DropnetError, match="different runs"):
+    with pytest.raises(DropnetError, match="is damaged"):
         audit(folder)
 
 

@@ -6,8 +6,13 @@ from msgspec.structs import replace
 from numpy import nan
 
 from dropnet.model.spec import DataSource, Vocabulary
-from dropnet.reports.run_report import write_report
-from dropnet.train.run_folder import Epoch
+from dropnet.reports.run_report import REPORT_FILE, write_report
+from dropnet.train.history import Epoch
+
+
+def report_of(folder, run, _scored):
+    write_report(folder, run)
+    return folder / REPORT_FILE
 
 
 def cells(page, row, table="figures"):
@@ -24,7 +29,7 @@ def test_each_figure_is_under_its_own_thresholds_and_of_validation_crops(make_ru
         held_out=np.arange(6) > 0,
         outcome={"thresholds": sets},
     )
-    page = open_file(write_report(*made))
+    page = open_file(report_of(*made))
     assert dict(zip(cells(page, 0), cells(page, 1), strict=True)) == {
         "Attribute": "hat",
         "Validation positives": "2",
@@ -48,7 +53,7 @@ def test_the_pictures_show_training_labels_and_the_kept_epoch(make_run, open_fil
         times_dropped=np.array([[0], [2], [1], [0], [0]]),
         outcome={"history": history, "kept_epoch": 2},
     )
-    page = open_file(write_report(*made))
+    page = open_file(report_of(*made))
     bars = page.locator("rect title").all_text_contents()
     assert bars == ["0.00 to 0.05: 1", "0.95 to 1.00: 2"]
     lines = page.eval_on_selector_all(
@@ -70,11 +75,9 @@ def test_an_odd_run_has_a_report(make_run, open_file):
     times = np.zeros((3, 100), np.intp)
     times[0, 0] = 1
     outcome = {"history": (Epoch(np.inf, nan, 0),)}
-    folder, run, evidence = make_run(
-        names, labels, labels * 0, times_dropped=times, outcome=outcome
-    )
-    evidence.paths[0].unlink()
-    page = open_file(write_report(folder, run, evidence))
+    folder, run, scored = make_run(names, labels, labels * 0, times_dropped=times, outcome=outcome)
+    scored.paths[0].unlink()
+    page = open_file(report_of(folder, run, scored))
     assert page.locator("h3").all_inner_texts() == names
     assert cells(page, 2)[1:] == ["0", "-", "-", "-", "0", "-", "-", "-", "0"]
     assert page.get_by_text("0.png cannot be read").count() == 1
@@ -87,7 +90,7 @@ def test_the_report_opens_with_a_verdict_on_each_attribute(make_run, open_file):
     labels = np.column_stack([person % 2, person % 2, person < 9]).astype(float)
     scores = np.column_stack([labels[:, 0], person % 4 == 0, labels[:, 2]])
     scores[-1] = 1 - labels[-1]
-    folder, run, evidence = make_run(
+    folder, run, scored = make_run(
         ["hat", "bag", "scarf"],
         labels,
         labels * 0,
@@ -96,7 +99,7 @@ def test_the_report_opens_with_a_verdict_on_each_attribute(make_run, open_file):
         identities=[f"p{number}" for number in person],
     )
     with_is_crop = Vocabulary(("hat", "bag", "scarf", "is_crop"), {})
-    page = open_file(write_report(folder, replace(run, vocabulary=with_is_crop), evidence))
+    page = open_file(report_of(folder, replace(run, vocabulary=with_is_crop), scored))
     assert page.locator("h2").first.inner_text() == "Verdicts"
     assert "1 usable, 1 unreliable, 1 with too few labels to tell" in page.inner_text("#summary")
     hat, bag, scarf = (cells(page, row, "verdicts") for row in (1, 2, 3))
@@ -109,10 +112,10 @@ def test_the_report_opens_with_a_verdict_on_each_attribute(make_run, open_file):
 
 
 def test_agreement_with_a_labelling_model_is_not_called_accuracy(make_run, open_file):
-    folder, run, evidence = make_run(["hat"], [[1], [0]], [[0], [0]])
+    folder, run, scored = make_run(["hat"], [[1], [0]], [[0], [0]])
     data = (DataSource("Yard", "", "", labelled_by="SigLIP 2"),)
     run = replace(run, provenance=replace(run.provenance, data=data))
-    page = open_file(write_report(folder, run, evidence))
+    page = open_file(report_of(folder, run, scored))
     assert "Data: Yard · model-labelled by SigLIP 2" in page.inner_text("body")
     assert "agreement with that model, and not accuracy" in page.inner_text("#model-labelled")
 
@@ -121,6 +124,6 @@ def test_agreement_with_a_labelling_model_is_not_called_accuracy(make_run, open_
 def test_an_overfitted_run_says_so(kept, advice, make_run, open_file):
     history = tuple(Epoch(1, loss, 0, (0,)) for loss in (2, 1, 2, 3))
     outcome = {"history": history, "overfitted_after": 2, "kept_epoch": kept}
-    page = open_file(write_report(*make_run(["hat"], [[1], [0]], [[0], [0]], outcome=outcome)))
+    page = open_file(report_of(*make_run(["hat"], [[1], [0]], [[0], [0]], outcome=outcome)))
     assert "overfitted after epoch 2 of 4" in page.inner_text("#overfitted")
     assert advice in page.inner_text("#overfitted")

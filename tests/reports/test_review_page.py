@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 from rich.progress import Progress
 
 from dropnet.data import read_data_set
-from dropnet.reports.audit.job import audit
+from dropnet.reports.audit.suspects import audit
 
 COLOURS = ["top_red", "top_blue", "top_green", "top_pink"]
 
@@ -58,14 +58,14 @@ def states(page):
 
 
 def test_the_saved_table_holds_all_rows_and_only_accepted_changes(hats_and_bags, review, saved):
-    folder, run, evidence = hats_and_bags
+    folder, run, scored = hats_and_bags
     page = review(folder)
     for card, choice in enumerate(["Accept", "Accept", "Reject"]):
         page.locator("article").nth(card).get_by_role("button", name=choice).click()
     data = saved(page)
     assert_array_equal(data.train.labels, [[0, 0], [0, nan], [1, 1]])
     assert_array_equal(data.validation.labels, [[0, 1]])
-    assert data.train.paths + data.validation.paths == evidence.paths
+    assert data.train.paths + data.validation.paths == scored.paths
     assert data.train.identities + data.validation.identities == ["p0", "p1", "p2", "p3"]
     assert (data.train.vocabulary, data.train.sources) == (run.vocabulary, run.provenance.data)
 
@@ -210,7 +210,7 @@ def test_without_storage_the_page_says_so_and_still_saves(hats_and_bags, review,
 
 def test_names_stay_text_in_the_page_and_in_the_table(make_run, review, saved):
     names = ["</script><img src=x>", '=SUM(1,"2")', "帽子"]
-    folder, _, evidence = make_run(
+    folder, _, scored = make_run(
         names,
         [[1, 0, 1], [1, 0, 0]],
         [[0.9, 0.8, 0.7], [0, 0, 0]],
@@ -223,7 +223,7 @@ def test_names_stay_text_in_the_page_and_in_the_table(make_run, review, saved):
     press(page, "a a")
     crops = saved(page).train
     assert crops.vocabulary.attributes == tuple(names)
-    assert (crops.paths, crops.identities) == (evidence.paths[:1], ['=Doe, "J"'])
+    assert (crops.paths, crops.identities) == (scored.paths[:1], ['=Doe, "J"'])
     assert crops.labels.tolist() == [[0, 1, 1]]
 
 

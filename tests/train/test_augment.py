@@ -11,15 +11,17 @@ from PIL import Image
 from support import PEOPLE
 
 from dropnet.arrays import InputSize
+from dropnet.distillation.teacher import edited
 from dropnet.images import load_crop
+from dropnet.runs.decoding import sampling_weights
 from dropnet.train.augment import _compress, augment
 from dropnet.train.network import as_pixels
-from dropnet.train.pictures import CropStore, Pictures, Sampler, epoch_batches, sampling_weights
+from dropnet.train.pictures import CropStore, Pictures, Sampler, epoch_batches
 from dropnet.train.recipe import Augmentation, Distillation, Recipe
-from dropnet.train.views import edited, framed, render
+from dropnet.train.views import framed, render
 
 CPU, SIZE = torch.device("cpu"), InputSize(32, 32)
-OFF = Augmentation(mirror=False, zoom=0, shift=0, rotation=0, brightness_jitter=0, erase=0)
+OFF = Augmentation(mirror=False, zoom=0, shift=0, rotation=0, light=0, erase=0)
 ROWS = torch.zeros(200, dtype=torch.long)
 
 
@@ -33,7 +35,11 @@ def pictures_of(crop, *negatives):
         Sampler(first, np.ones(count), CPU)
         for first, count in ((0, 1), (1, 0), (1, len(negatives)))
     )
-    return Pictures(CropStore(np.stack([crop, *negatives]).astype(np.uint8), CPU), *samplers)
+    return Pictures(
+        CropStore(np.stack([crop, *negatives]).astype(np.uint8), CPU),
+        InputSize(*crop.shape[:2]),
+        *samplers,
+    )
 
 
 def views_of(pictures, settings, edits=None, size=SIZE):
@@ -52,7 +58,7 @@ def test_training_sees_tighter_and_looser_crops_and_box_jitter_widens_the_range(
     face = np.zeros((32, 32, 3))
     face[10:22, 10:22] = 255
     usual, jittered = (
-        views_of(pictures_of(face), Augmentation(box_jitter=p)).sum(dim=(1, 2, 3)) / face.sum()
+        views_of(pictures_of(face), Augmentation(reframe=p)).sum(dim=(1, 2, 3)) / face.sum()
         for p in (0, 0.5)
     )
     assert jittered.min() < 0.65 < usual.min() < 0.85
@@ -62,7 +68,7 @@ def test_training_sees_tighter_and_looser_crops_and_box_jitter_widens_the_range(
 def test_a_view_shows_the_same_at_the_teachers_size_and_the_students():
     pictures = pictures_of(cv2.blur(load_crop(PEOPLE[0], InputSize(64, 64)), (5, 5)))
     views = edited(
-        framed(ROWS, Augmentation(box_jitter=0.5), SIZE, pictures),
+        framed(ROWS, Augmentation(reframe=0.5), SIZE, pictures),
         ROWS,
         Distillation(recolour=0.5, truncate=0.5),
     )
@@ -73,7 +79,7 @@ def test_a_view_shows_the_same_at_the_teachers_size_and_the_students():
 
 def test_loose_boxes_show_a_negative_picture_around_the_crop():
     pictures = pictures_of(np.zeros((32, 32, 3)), np.full((32, 32, 3), 255))
-    pixels = views_of(pictures, Augmentation(box_jitter=1))
+    pixels = views_of(pictures, Augmentation(reframe=1))
     assert pixels[:, :, 16, 16].max() < 1 and 40 < (pixels.amax(dim=(1, 2, 3)) > 250).sum() < 130
 
 
@@ -95,9 +101,7 @@ def test_greyscale_and_truncation_do_what_they_say():
 
 @pytest.mark.parametrize("colour", [(200, 30, 30), (30, 160, 30), (30, 30, 200), (220, 210, 40)])
 def test_the_strongest_changes_preserve_hue(colour):
-    settings = Augmentation(
-        erase=0, colour_jitter=0.06, brightness_jitter=0.2, sharpen=1, low_light=0.5, degrade=1
-    )
+    settings = Augmentation(erase=0, cast=0.06, light=0.2, sharpen=1, low_light=0.5, degrade=1)
     pixels = as_pixels(torch.tensor(colour).expand(200, 32, 16, 3))
     means = augment(pixels, settings).mean(dim=(2, 3)).numpy()
     hues = cv2.cvtColor(np.float32([[colour, *means]]), cv2.COLOR_RGB2HSV)[0, :, 0]
@@ -128,8 +132,8 @@ def test_the_jpeg_artefacts_are_as_strong_as_a_real_encoders():
     assert errors[1] < ours.min() < ours.max() < errors[0]
 
 
-def test_identity_balance_draws_a_person_with_many_crops_no_more_than_others():
-    people, recipe = np.r_[np.zeros(91, int), 1:10], Recipe(identity_balance=1, batch_size=10)
+def test_by_person_draws_a_person_with_many_crops_no_more_than_others():
+    people, recipe = np.r_[np.zeros(91, int), 1:10], Recipe(by_person=1, batch_size=10)
     rows = epoch_batches(recipe, sampling_weights(recipe, people, 0 * people), 0)
     assert np.bincount(people[rows.ravel()])[1:].tolist() == [10] * 9
 
@@ -138,8 +142,8 @@ def test_without_balancing_an_epoch_has_each_crop_once():
     assert sorted(epoch_batches(Recipe(batch_size=10), np.ones(100), 3).ravel()) == [*range(100)]
 
 
-def test_set_balance_draws_a_small_set_as_often_as_a_large_one():
+def test_by_set_draws_a_small_set_as_often_as_a_large_one():
     sets = (np.arange(100) >= 90).astype(int)
-    weights = sampling_weights(Recipe(set_balance=1), np.arange(100), sets)
+    weights = sampling_weights(Recipe(by_set=1), np.arange(100), sets)
     rows = Sampler(1000, weights, CPU).draw(10_000).numpy() - 1000
     assert sets[rows].mean() == pytest.approx(0.5, abs=0.02)

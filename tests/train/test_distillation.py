@@ -10,16 +10,16 @@ from train.training import kill_when, run_text, save
 from dropnet import DropnetError, Tagger
 from dropnet.arrays import InputSize
 from dropnet.data import read_data_set
+from dropnet.runs.inputs import choose_inputs, flat
+from dropnet.runs.plan import plan
+from dropnet.runs.run_folder import read_run
+from dropnet.runs.weights import read_network
 from dropnet.train import loop
-from dropnet.train.checkpoint import read_network
-from dropnet.train.inputs import choose_inputs, flat
-from dropnet.train.plan import plan
 from dropnet.train.recipe import Augmentation, Recipe
-from dropnet.train.run_folder import read_run
 
 pytestmark = pytest.mark.slow
 
-STUDENT = TINY_RECIPE + "lessons = { views = 512 }\n"
+STUDENT = TINY_RECIPE + "distillation = { views = 512 }\n"
 TEACHER = """
 [teacher]
 backbone = "test_resnet"
@@ -152,7 +152,7 @@ def test_a_model_trained_with_negative_pictures_withholds_such(tmp_path):
 
 
 def test_a_large_folder_of_negatives_is_sampled_evenly(figures, tmp_path, monkeypatch):
-    monkeypatch.setattr("dropnet.train.inputs.MAX_NEGATIVES_OF_A_FOLDER", 3)
+    monkeypatch.setattr("dropnet.runs.inputs.MAX_NEGATIVES_OF_A_FOLDER", 3)
     for name in "abcdefghi":
         (tmp_path / f"{name}.jpg").touch()
     inputs = choose_inputs(Recipe(), [read_data_set(figures)], [], [tmp_path])

@@ -4,7 +4,7 @@ import sys
 import pytest
 from support import TINY_RECIPE
 
-from dropnet.train.run_folder import read_run
+from dropnet.runs.run_folder import read_run
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 

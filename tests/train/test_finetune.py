@@ -12,17 +12,17 @@ from dropnet import DropnetError, Tagger
 from dropnet.images import load_crop
 from dropnet.model.shipped_files import shipped_models
 from dropnet.model_folder import ModelFolder
-from dropnet.train import finetune
-from dropnet.train.checkpoint import read_network
+from dropnet.runs.weights import load_model, read_network
 from dropnet.train.losses import make_criterion
 from dropnet.train.network import DropNet
 from dropnet.train.recipe import Loss, Recipe
 
 pytestmark = pytest.mark.slow
 
-RECIPE = (
-    "epochs = 30\nbatch_size = 16\nlessons = { views = 512 }\noptimiser = { learning_rate = 0.005 }"
-)
+RECIPE = """epochs = 30
+batch_size = 16
+distillation = { views = 512 }
+optimiser = { learning_rate = 0.005 }"""
 KINDS = [(0, 0), (0, 1), (1, 0), (1, 1)]
 
 
@@ -51,7 +51,7 @@ def test_the_network_starts_with_the_models_scores_matched_by_name(tiny_model, l
     network = DropNet(recipe, 3)
     untouched = network.classifier.weight[1].clone()
     criterion = make_criterion(recipe, names, np.array([0.1, 0.5, 0.7]), network.feature_count)
-    finetune.load_model(network, ModelFolder.open(tiny_model), names, criterion)
+    load_model(network, ModelFolder.open(tiny_model), names, criterion)
     crops = np.stack([pixels[4:36] for pixels in figures_of(KINDS)])
     found = criterion.log_odds(torch.from_numpy(network.predict(crops)))
     expected = torch.from_numpy(Tagger(tiny_model, precision="fp32").runner(crops)).double().logit()
@@ -66,7 +66,7 @@ def test_a_shipped_models_8_bit_weights_give_its_scores(name):
     recipe = Recipe(backbone=model.spec.provenance.backbone, epochs=1, loss=Loss("ce"))
     network = DropNet(recipe, len(names))
     criterion = make_criterion(recipe, names, np.full(len(names), 0.5), network.feature_count)
-    finetune.load_model(network, model, names, criterion)
+    load_model(network, model, names, criterion)
     examples = FACES if model.spec.subject == "face" else PEOPLE
     crops = np.stack([load_crop(path, model.spec.input_size) for path in examples])
     found = criterion.log_odds(torch.from_numpy(network.predict(crops))).sigmoid().numpy()
@@ -75,7 +75,7 @@ def test_a_shipped_models_8_bit_weights_give_its_scores(name):
 
     nearly_the_same = DropNet(replace(recipe, activation="leaky_relu"), len(names))
     with pytest.raises(DropnetError, match="set the same"):
-        finetune.load_model(nearly_the_same, model, names, criterion)
+        load_model(nearly_the_same, model, names, criterion)
 
 
 def test_the_old_attributes_are_kept_with_their_thresholds_and_terms(tiny_model, stripes, tmp_path):
@@ -133,4 +133,4 @@ def test_a_network_that_computes_something_else_is_refused(tiny_model):
     network = DropNet(recipe.sized_for(9), 2)
     criterion = make_criterion(recipe.sized_for(9), names, np.full(2, 0.5), network.feature_count)
     with pytest.raises(DropnetError, match="set the same"):
-        finetune.load_model(network, ModelFolder.open(tiny_model), names, criterion)
+        load_model(network, ModelFolder.open(tiny_model), names, criterion)

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from scipy.special import expit, logit
 
+from dropnet.label_noise.flip_rates import fit_noise
+from dropnet.label_noise.posteriors import Observed, at_most_one, estimate_posteriors
 from dropnet.model.spec import Vocabulary
 from dropnet.scoring.calibration import fit_thresholds, positive_rates
-from dropnet.train.label_errors import Observed, at_most_one, estimate_posteriors
-from dropnet.train.label_noise import fit_noise
 
 PRIORS = np.array([0.5, 0.4, 0.3, 0.2, 0.1, 0.05])
 

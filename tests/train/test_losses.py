@@ -133,9 +133,7 @@ def test_a_fixed_rate_drops_that_share_of_every_attributes_candidates(rate):
         assert mask.sum() == math.floor(rate * candidates) > 0
 
 
-@pytest.mark.parametrize(
-    ("name", "settings"), [("drop", {}), ("robust", {"pos_weight_exponent": 0})]
-)
+@pytest.mark.parametrize(("name", "settings"), [("drop", {}), ("robust", {"balance": 0})])
 def test_with_sure_labels_and_no_balancing_it_is_the_drop_loss(name, settings):
     outputs, batch = example()
     criterion = DropLoss(ramp_epochs=7)
@@ -147,9 +145,7 @@ def test_with_sure_labels_and_no_balancing_it_is_the_drop_loss(name, settings):
 def test_the_default_follows_the_likelihood_of_noisy_labels():
     outputs, batch = example()
     log_ratios = torch.where(batch.labels == 1, log(0.7 / 0.1), log(0.3 / 0.9))
-    loss = apply(
-        "robust", outputs, batch._replace(log_ratios=log_ratios), pos_weight_exponent=0, lam=0
-    ).value
+    loss = apply("robust", outputs, batch._replace(log_ratios=log_ratios), balance=0, lam=0).value
     yes, known = 0.1 + (0.7 - 0.1) * outputs.sigmoid(), ~batch.labels.isnan()
     likelihoods = torch.where(batch.labels == 1, yes, 1 - yes).log() * known / known.sum(0)
     found, expected = (torch.autograd.grad(x, outputs)[0] for x in (loss, -likelihoods.sum()))

@@ -50,14 +50,15 @@ def test_the_papers_backbones_give_one_logit_for_each_attribute(backbone):
 )
 def test_the_logits_are_those_of_the_backbone_that_is_exported(backbone):
     network, pixels = DropNet(Recipe(backbone=backbone), 3).eval(), 255 * torch.rand(2, 3, 32, 32)
-    expected = network.backbone((pixels - network.mean) / network.std)
-    torch.testing.assert_close(network(pixels).logits, expected, rtol=1e-4, atol=1e-5)
+    # In one layout, since two round differently. Random weights give dla46_c sums in the thousands,
+    # whose rounding is large beside a logit that happens to be near 0.
+    normalised = (pixels - network.mean) / network.std
+    expected = network.backbone(normalised.contiguous(memory_format=torch.channels_last))
+    assert torch.equal(network(pixels).logits, expected)
 
 
 def test_adopted_statistics_keep_the_features_in_both_modes():
-    recipe = Recipe(
-        backbone="test_efficientnet", dropout=0, augmentation=Augmentation(activation_noise=0)
-    )
+    recipe = Recipe(backbone="test_efficientnet", dropout=0, augmentation=Augmentation(noise=0))
     network, pixels = DropNet(recipe, 3).eval(), 255 * torch.rand(16, 3, 32, 32)
     before = network(pixels).features
     assert (copy.deepcopy(network).train()(pixels).features - before).norm() > before.norm() / 2

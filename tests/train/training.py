@@ -6,10 +6,13 @@ from PIL import Image
 from rich.progress import Progress
 
 from dropnet.data import read_data_set
+from dropnet.reports.run_report import write_report
+from dropnet.runs.inputs import choose_inputs
+from dropnet.runs.run_folder import read_run
+from dropnet.runs.scored_labels import read_scored_labels
+from dropnet.runs.training import Trainer
 from dropnet.train import loop
 from dropnet.train.distributed import ProcessGroup
-from dropnet.train.inputs import choose_inputs
-from dropnet.train.job import train
 from dropnet.train.recipe import read_recipe
 
 CPU = ProcessGroup(torch.device("cpu"))
@@ -21,7 +24,8 @@ class Killed(Exception):
 
 def run_recipe(recipe, tables, out, unlabelled=(), others=()):
     inputs = choose_inputs(recipe, [*map(read_data_set, tables)], unlabelled, others)
-    return train(recipe, inputs, out, CPU, Progress(disable=True))
+    trainer = Trainer(CPU, Progress(disable=True), lambda *run: print(write_report(*run)))
+    return trainer.train(recipe, inputs, out)
 
 
 def run_text(text, table, out, unlabelled=(), others=(), **options):
@@ -43,6 +47,10 @@ def kill_when(due, run, monkeypatch):
         patch.setattr(loop, "train_step", train_step)
         patch.setattr(loop, "CHECKPOINT_SECONDS", 0)
         run()
+
+
+def scored_labels(folder):
+    return read_scored_labels(folder, read_run(folder))
 
 
 def save(folder, pictures):

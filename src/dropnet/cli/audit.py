@@ -18,12 +18,12 @@ def audit(
     ] = None,
 ) -> None:
     """Find the labels that are probably wrong, and write a page on which to correct them."""
-    from dropnet.reports.audit import job
+    from dropnet.reports.audit import suspects
     from dropnet.reports.audit.estimates import NOISE_TITLES
 
     out = out or run / "audit"
     with progress_bar() as progress:
-        found = job.audit(run, out, data or [], limit, progress)
+        found = suspects.audit(run, out, data or [], limit, progress)
     noise = table("Attribute", numbers=NOISE_TITLES)
     for name, estimate in found.by_attribute.items():
         noise.add_row(printable(name), *estimate.cells())
@@ -31,19 +31,19 @@ def audit(
     noise.add_row("All", *found.overall.cells())
     console().print(noise)
 
-    listed, suspects = found.disputed, found.overall.suspects
+    listed, likely = found.disputed, found.overall.suspects
     log(
-        f"{out / job.SUSPECTS_FILE} lists the suspects, which are more likely wrong than right: "
-        f"{suspects:,}. After them come labels that the network contradicts but that are "
-        f"probably right: {listed - suspects:,}."
+        f"{out / suspects.SUSPECTS_FILE} lists the suspects, which are more likely wrong than "
+        f"right: {likely:,}. After them come labels that the network contradicts but that are "
+        f"probably right: {listed - likely:,}."
     )
     if listed > limit:
         log(f"The page holds the first {limit:,}. For all of them, add --limit {listed}.")
     if listed:
-        log(f"Next: open {out / job.REVIEW_FILE} in a browser.")
+        log(f"Next: open {out / suspects.REVIEW_FILE} in a browser.")
     if found.missing:
         log(
             f"Missing images: {len(found.missing):,}, such as {found.missing[0]}. They have no "
-            f"thumbnail, and stay in the saved table. {job.MOVED_ADVICE}"
+            f"thumbnail, and stay in the saved table. {suspects.MOVED_ADVICE}"
         )
         raise Exit(1)

@@ -1,3 +1,4 @@
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -61,18 +62,21 @@ def train(
         if learner and learner.start_from:
             whole_model(learner.start_from)  # Now, and not after a teacher's hours.
     with needs_extra("train"):
-        from dropnet.train import job
+        from dropnet.reports.run_report import write_report
+        from dropnet.runs.inputs import choose_inputs
+        from dropnet.runs.training import Trainer
         from dropnet.train.cpu import keep_freed_memory
         from dropnet.train.distributed import process_group
-        from dropnet.train.inputs import choose_inputs
     keep_freed_memory()
     sets = [read_data_set(path) for path in data]
     inputs = choose_inputs(chosen, sets, unlabelled or (), others or ())
     with process_group() as group:
         if not group.is_main:
-            job.train(chosen, inputs, out, group, Progress(console=Console(quiet=True)))
+            Trainer(group, Progress(console=Console(quiet=True))).train(chosen, inputs, out)
             return
         log("\n".join(describe(sets, inputs.training, inputs.validation)))
         with progress_bar() as progress:
-            job.train(chosen, inputs, out, group, progress)
+            show = partial(progress.console.print, markup=False, highlight=False, soft_wrap=True)
+            trainer = Trainer(group, progress, lambda folder, run: show(write_report(folder, run)))
+            trainer.train(chosen, inputs, out)
     log(f"Next: dropnet audit {out}, or dropnet export {out} --out MODEL_DIR")

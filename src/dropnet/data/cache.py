@@ -77,7 +77,7 @@ def _unreadable(failures: list[str]) -> DropnetError:
     )
 
 
-def usual_input_size(paths: Sequence[Path]) -> InputSize:
+def default_input_size(paths: Sequence[Path]) -> InputSize:
     """Returns a tall size for crops that are mostly tall, like people, and else a square one."""
     ratios = []
     for path in paths[:: max(len(paths) // 25, 1)]:

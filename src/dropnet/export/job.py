@@ -23,18 +23,18 @@ from dropnet.export.new_folder import check_unused
 from dropnet.model.spec import CROP_ATTRIBUTE, FORMAT_VERSION, ModelSpec, Provenance
 from dropnet.model.thresholds import DecisionRule, rules_by_set
 from dropnet.model.weights import Weights
-from dropnet.scoring.parity import Reference
-from dropnet.scoring.seen_crops import SeenCrops
-from dropnet.scoring.verdicts import marks_by_attribute, verdicts
-from dropnet.train.checkpoint import read_network
-from dropnet.train.network import DropNet
-from dropnet.train.run_folder import (
+from dropnet.runs.run_folder import (
     Run,
     Samples,
     read_fingerprints,
     read_finished_run,
     read_samples,
 )
+from dropnet.runs.weights import read_network
+from dropnet.scoring.parity import Reference
+from dropnet.scoring.seen_crops import SeenCrops
+from dropnet.scoring.verdicts import marks_by_attribute, verdicts
+from dropnet.train.network import DropNet
 
 
 def export_run(run_folder: Path, out: Path, log: Callable[[str], None]) -> ModelSpec:

@@ -1,4 +1,4 @@
-"""The trainer. Recipes and run folders open without PyTorch, so it is imported on demand."""
+"""The trainer. Recipes open without PyTorch, so it is imported on demand."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -26,8 +26,8 @@ def augment(pixels: Tensor, settings: Augmentation) -> Tensor:
     for scale in _DOWNSCALES:
         _change_some(pixels, settings.degrade / len(_DOWNSCALES), partial(_downscale, scale=scale))
     _change_some(pixels, settings.sharpen, _sharpen)
-    if settings.brightness_jitter or settings.colour_jitter:
-        pixels = _jitter(pixels, settings.brightness_jitter, settings.colour_jitter)
+    if settings.light or settings.cast:
+        pixels = _jitter(pixels, settings.light, settings.cast)
     _change_some(pixels, settings.low_light, _darken)
     _change_some(pixels, settings.degrade, _compress)
     return _erase(pixels, settings.erase) if settings.erase else pixels

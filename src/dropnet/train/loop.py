@@ -28,10 +28,10 @@ CHECKPOINT_SECONDS = 60
 
 def train_step(state: TrainingState, rows: Tensor) -> None:
     """Takes one step on these labelled rows. On a GPU, nothing in it waits for the host."""
-    recipe, group = state.recipe, state.group
+    recipe, pictures, group = state.recipe, state.pictures, state.group
     draws = {name: term.draw(rows) for name, term in state.terms.items()}
     views = concatenate([draw.views for draw in draws.values()])
-    pixels = render(state.store, views.take(group.shard), state.size, edits=state.has_edits)
+    pixels = render(pictures.store, views.take(group.shard), pictures.size, edits=state.has_edits)
     pixels = augment(pixels, recipe.augmentation)
     with mixed_precision(group.device, recipe.bfloat16):
         own_outputs = state.parallel_network(pixels)
@@ -55,7 +55,7 @@ def fit(state: TrainingState, validation: Validation, checkpoint: Path, progress
     save_if_due = _saver(state, checkpoint)
     rows = torch.zeros(batch_size, dtype=torch.long, device=device)
     step: Callable[[], None] = partial(train_step, state, rows)
-    if recipe.cuda_graph and state.store.on_gpu and state.group.size == 1:
+    if recipe.cuda_graph and state.pictures.store.on_gpu and state.group.size == 1:
         step = GraphedStep(step)
 
     for epoch in range(len(state.history), recipe.epochs):
@@ -71,7 +71,7 @@ def fit(state: TrainingState, validation: Validation, checkpoint: Path, progress
             step()
             state.step += 1
             # The EMA spans the recipe's horizon, but never more than a tenth of the run so far.
-            state.update_ema(max(min(recipe.optimiser.ema_epochs * steps, state.step / 10), 1))
+            state.update_ema(max(min(recipe.optimiser.average_epochs * steps, state.step / 10), 1))
             progress.advance(task)
             save_if_due(CHECKPOINT_SECONDS)
         end_epoch(state, validation, steps)
@@ -95,7 +95,7 @@ def learning_rate(recipe: Recipe, epoch: float) -> float:
 
 def _set_learning_rates(state: TrainingState, epoch: float) -> None:
     rate, settings = learning_rate(state.recipe, epoch), state.recipe.optimiser
-    backbone_rate = rate * state.recipe.backbone_multiplier * (epoch >= settings.head_epochs)
+    backbone_rate = rate * state.recipe.backbone_share * (epoch >= settings.head_epochs)
     for group in state.optimiser.param_groups:
         group["lr"].fill_(backbone_rate if group["backbone"] else rate)
 

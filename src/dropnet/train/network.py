@@ -41,10 +41,8 @@ class DropNet(nn.Module):
             self.standardise = _Standardise(self.feature_count("standardise_features"))
         if recipe.bfloat16:
             speed_up_bfloat16(self.backbone)
-        for layer in self._batch_norms() if recipe.augmentation.activation_noise else ():
-            layer.register_forward_pre_hook(
-                partial(_add_noise, recipe.augmentation.activation_noise)
-            )
+        for layer in self._batch_norms() if recipe.augmentation.noise else ():
+            layer.register_forward_pre_hook(partial(_add_noise, recipe.augmentation.noise))
 
     def forward(self, pixels: Tensor) -> Outputs:
         """pixels: float [N, 3, H, W], RGB from 0 to 255."""

@@ -39,25 +39,14 @@ class CropStore:
             return as_pixels(self._resident[rows])
         return as_pixels(torch.from_numpy(self._host[rows.cpu().numpy()]).to(self.device))
 
-    def unchanged(self, rows: Indices, size: InputSize) -> Iterator[Tensor]:
-        """Yields these pictures in batches, at the size that a network takes."""
-        for some in torch.split(torch.from_numpy(rows).to(self.device), PREDICTION_BATCH):
-            pixels, sides = self[some], (size.height, size.width)
-            yield (
-                pixels
-                if pixels.shape[2:] == sides
-                else functional.adaptive_avg_pool2d(pixels, sides)
-            )
-
 
 class Sampler:
     """Draws rows of the store in proportion to their weights, without waiting for the device."""
 
     def __init__(self, first_row: int, weights: Floats, device: torch.device) -> None:
         self.first_row, self.weights = first_row, weights
-        self._ends = torch.from_numpy(np.cumsum(weights, dtype=np.float64) / weights.sum()).to(
-            device
-        )
+        ends = np.cumsum(weights, dtype=np.float64) / weights.sum()
+        self._ends = torch.from_numpy(ends).to(device)
 
     def __len__(self) -> int:
         return len(self.weights)
@@ -72,16 +61,17 @@ class Pictures:
     """The store holds the labelled training crops, the unlabelled ones, and then the negatives."""
 
     store: CropStore
+    size: InputSize  # the network's. The store's is larger if a teacher's is
     labelled: Sampler
     unlabelled: Sampler
     negatives: Sampler
 
-
-def sampling_weights(recipe: Recipe, people: Indices, sets: Indices) -> Floats:
-    """Weighs crops so that neither a person with many crops nor a large set fills the batches."""
-    weights = np.bincount(people)[people] ** -float(recipe.identity_balance)
-    balanced: Floats = weights * np.bincount(sets, weights)[sets] ** -float(recipe.set_balance)
-    return balanced
+    def unchanged(self, rows: Indices) -> Iterator[Tensor]:
+        """Yields these pictures in batches, at the network's size."""
+        for some in torch.split(torch.from_numpy(rows).to(self.store.device), PREDICTION_BATCH):
+            pixels, sides = self.store[some], (self.size.height, self.size.width)
+            resized = pixels.shape[2:] != sides
+            yield functional.adaptive_avg_pool2d(pixels, sides) if resized else pixels
 
 
 def oversampling_weights(labels: Labels) -> Floats:

@@ -1,6 +1,6 @@
 """A recipe: all that decides a training run, apart from its data.
 
-Where a field has a `name`, that is its key in the TOML file. train/default.toml explains each key.
+Each field is a key of the TOML file, and train/default.toml explains them all.
 """
 
 import math
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Annotated, Literal, get_args
 
 import msgspec
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from dropnet.arrays import InputSize
@@ -17,6 +17,7 @@ from dropnet.errors import DropnetError
 from dropnet.files import read_text
 from dropnet.model.spec import DataSource, Probability, Subject
 
+RENAMED_KEYS = {"lessons": "distillation", "dusk": "low_light", "roughen": "sharpen"}
 _EPOCHS = 6
 _MIN_STEPS = 200
 
@@ -39,9 +40,9 @@ class Loss(_Section, frozen=True):
     beta: Probability = 1.0
     ramp_epochs: Positive | None = None  # None: the whole run
     drop_rate: Probability | None = None  # None: by each attribute's difficulty
-    pos_weight_exponent: Probability = field(default=0.5, name="balance")  # for "robust"
-    identity_voting: bool = field(default=True, name="compare_people")
-    logit_adjustment: Probability = field(default=0, name="set_priors")
+    balance: Probability = 0.5  # for "robust"
+    compare_people: bool = True
+    set_priors: Probability = 0
     target: Fraction | Literal["source"] | dict[str, Fraction] = 0.5  # for "moon"
     q: Annotated[float, Meta(gt=0, le=1)] = 0.7  # for "gce"
 
@@ -49,15 +50,13 @@ class Loss(_Section, frozen=True):
 class Optimiser(_Section, frozen=True):
     learning_rate: Positive | None = None  # None: by where the weights start
     # None: a tenth if a starting model's outputs are kept by distillation, and else 1
-    backbone_multiplier: Annotated[float, Meta(gt=0, le=1)] | None = field(
-        default=None, name="backbone_share"
-    )
+    backbone_share: Annotated[float, Meta(gt=0, le=1)] | None = None
     head_epochs: NotNegative = 0  # Linear probing: the backbone starts to learn after these.
     weight_decay: NotNegative = 0.05
     warmup_epochs: NotNegative = 0.5
     schedule: Literal["cosine", "steps"] = "cosine"
     steps: tuple[Positive, ...] = ()  # The epochs after which "steps" divides the rate by ten.
-    ema_epochs: NotNegative = field(default=0.5, name="average_epochs")
+    average_epochs: NotNegative = 0.5
     keep_best: bool = True
 
 
@@ -66,21 +65,21 @@ class Augmentation(_Section, frozen=True):
     zoom: Annotated[float, Meta(ge=0, le=0.5)] = 0.12
     shift: Annotated[float, Meta(ge=0, le=0.5)] = 0.06
     rotation: Annotated[float, Meta(ge=0, le=180)] = 5
-    box_jitter: Probability = field(default=0, name="reframe")
+    reframe: Probability = 0
     letterbox: Probability = 0
-    brightness_jitter: Annotated[float, Meta(ge=0, le=0.9)] = field(default=0.15, name="light")
-    colour_jitter: Annotated[float, Meta(ge=0, le=0.2)] = field(default=0, name="cast")
+    light: Annotated[float, Meta(ge=0, le=0.9)] = 0.15
+    cast: Annotated[float, Meta(ge=0, le=0.2)] = 0
     degrade: Probability = 0
-    sharpen: Probability = field(default=0, name="roughen")
-    low_light: Probability = field(default=0, name="dusk")
+    sharpen: Probability = 0
+    low_light: Probability = 0
     erase: Probability = 0.25
-    activation_noise: Probability = field(default=0.15, name="noise")
+    noise: Probability = 0.15
 
 
 class Distillation(_Section, frozen=True):
-    label_weight: NotNegative = field(default=1.0, name="labels")
-    logit_weight: NotNegative = field(default=1.0, name="scores")
-    feature_weight: NotNegative = field(default=1.0, name="features")
+    labels: NotNegative = 1.0
+    scores: NotNegative = 1.0
+    features: NotNegative = 1.0
     unlabelled: Annotated[float, Meta(ge=0, le=16)] = 0.25  # crops for each labelled one
     views: Count = 0  # 0: one for each crop, and at least a few thousand
     batch_size: Count = 0  # 0: the labelled batch, and its unlabelled crops
@@ -113,12 +112,12 @@ class Recipe(_Section, frozen=True):
     input_size: InputSize | None = None  # None: by the shape of the crops
     epochs: Annotated[int, Meta(ge=0, le=100_000)] = 0  # 0: by the number of crops
     batch_size: Annotated[int, Meta(ge=2)] = 64
-    identity_balance: Probability = field(default=0, name="by_person")
-    set_balance: Probability = field(default=0, name="by_set")
+    by_person: Probability = 0
+    by_set: Probability = 0
     bfloat16: bool = False  # On a CPU. A GPU uses it wherever it can.
     cuda_graph: bool = True
     dropout: Annotated[float, Meta(ge=0, lt=1)] = 0.2
-    validation_fraction: Fraction = field(default=0.1, name="validation_share")
+    validation_share: Fraction = 0.1
     tags_per_positive: Positive | None = None  # The most, under `f1`. None: no limit
     equal_error_rate: tuple[str, ...] = ()  # Their `f1` thresholds treat both classes alike.
     min_thresholds: dict[str, Probability] = {}  # under `f1`, by attribute
@@ -128,7 +127,7 @@ class Recipe(_Section, frozen=True):
     augmentation: Augmentation = Augmentation()
     teacher: "Recipe | None" = None
     teacher_run: str = ""  # A finished run folder, in place of `teacher`.
-    distillation: Distillation = field(default=Distillation(), name="lessons")
+    distillation: Distillation = Distillation()
 
     def __post_init__(self) -> None:
         if twice := [name for name, count in Counter(self.attributes).items() if count > 1]:
@@ -154,8 +153,12 @@ class Recipe(_Section, frozen=True):
         return self.optimiser.learning_rate or (6e-4 if self.start_from else 8e-4)
 
     @property
-    def backbone_multiplier(self) -> float:
-        return self.optimiser.backbone_multiplier or 1
+    def backbone_share(self) -> float:
+        return self.optimiser.backbone_share or 1
+
+    @property
+    def label_weight(self) -> float:
+        return self.distillation.labels if self.has_teacher else 1
 
     @property
     def ramp_epochs(self) -> float:
@@ -173,20 +176,16 @@ def read_recipe(
     drop_attributes: bool = False,
 ) -> Recipe:
     """The file's recipe, or the default one, with the command line's options laid over it."""
-    recipe = _read(path) if path else Recipe()
-    fields = msgspec.to_builtins(recipe)
-    fields["epochs"] = recipe.epochs if epochs is None else epochs
-    fields["backbone"] = backbone or recipe.backbone
-    fields["start_from"] = start_from or recipe.start_from
-    fields["teacher_run"] = teacher_run or recipe.teacher_run
-    fields["keep_attributes"] = recipe.keep_attributes and not drop_attributes
+    fields = msgspec.to_builtins(_read(path) if path else Recipe())
+    options = {"backbone": backbone, "start_from": start_from, "teacher_run": teacher_run}
+    fields |= {key: value for key, value in options.items() if value}
+    fields["epochs"] = fields["epochs"] if epochs is None else epochs
+    fields["keep_attributes"] &= not drop_attributes
+    fields["loss"]["name"] = loss or fields["loss"]["name"]
     if backbone and fields["start_from"]:
         raise DropnetError("A fine-tuned model keeps its backbone, so leave out --backbone.")
-    if loss and loss not in get_args(LossName):
-        raise DropnetError(
-            f"There is no loss {loss!r}. Choose from: {', '.join(get_args(LossName))}."
-        )
-    fields["loss"]["name"] = loss or recipe.loss.name
+    if loss and loss not in (names := get_args(LossName)):
+        raise DropnetError(f"There is no loss {loss!r}. Choose from: {', '.join(names)}.")
     try:
         return msgspec.convert(fields, Recipe)
     except msgspec.ValidationError as error:
@@ -198,6 +197,8 @@ def _read(path: Path) -> Recipe:
     try:
         return msgspec.toml.decode(text, type=Recipe)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise DropnetError(
-            f"{path} is not a valid recipe: {error}. train/default.toml shows each setting."
-        ) from error
+        advice = "train/default.toml shows each setting."
+        for old, new in RENAMED_KEYS.items():
+            if f"unknown field `{old}`" in str(error):
+                advice = f"That key is now named `{new}`."
+        raise DropnetError(f"{path} is not a valid recipe: {error}. {advice}") from error

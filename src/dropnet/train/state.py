@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from dropnet.train.distributed import ProcessGroup
+from dropnet.train.history import Epoch
 from dropnet.train.network import DropNet
-from dropnet.train.run_folder import Epoch
+from dropnet.train.recipe import Recipe
 from dropnet.train.terms import LabelTerm, LossTerm
 
 
@@ -23,6 +24,7 @@ class TrainingState(nn.Module):
 
     def __init__(
         self,
+        recipe: Recipe,
         network: DropNet,
         labels: LabelTerm,
         other_terms: dict[str, LossTerm],
@@ -30,11 +32,10 @@ class TrainingState(nn.Module):
         group: ProcessGroup,
     ) -> None:
         super().__init__()
-        self.recipe, self.size, self.store = labels.recipe, labels.size, labels.pictures.store
-        self.group, self.step = group, 0
+        self.recipe, self.pictures, self.group, self.step = recipe, labels.pictures, group, 0
         self.history: list[Epoch] = []
         self.terms: dict[str, LossTerm] = {"labels": labels, **other_terms}
-        self.has_edits = bool(other_terms or self.recipe.augmentation.letterbox)
+        self.has_edits = bool(other_terms or recipe.augmentation.letterbox)
 
         self.network = network
         self.loss = nn.ModuleDict(self.terms)
@@ -66,7 +67,7 @@ class TrainingState(nn.Module):
     def _parameter_groups(self) -> list[dict[str, Any]]:
         """Only kernels decay. Each rate is a tensor, which a CUDA graph can read again."""
         settings = self.recipe.optimiser
-        own_rate = self.recipe.backbone_multiplier < 1 or settings.head_epochs
+        own_rate = self.recipe.backbone_share < 1 or settings.head_epochs
         backbone = self.network.backbone_parameters() if own_rate else set()
         groups: dict[tuple[bool, bool], list[Tensor]] = defaultdict(list)
         for weights in self.parameters():

@@ -1,45 +1,41 @@
 """After each epoch: validates the EMA weights, and notices when the network starts to overfit."""
 
 import math
-from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
 
 from dropnet.arrays import Crops, Floats
 from dropnet.errors import DropnetError
-from dropnet.train.label_errors import Observed
-from dropnet.train.label_noise import fit_noise
-from dropnet.train.network import DropNet
-from dropnet.train.run_folder import Epoch
 from dropnet.train.state import TrainingState
-from dropnet.train.terms import Labelled
 
-_STEPS_BETWEEN_NOISE_ESTIMATES = 20
+_STEPS_BETWEEN_CORRECTIONS = 20
 _MIN_RISE = 1e-3  # of an attribute's validation loss. Less is no overfitting, however steady.
 
 
-@dataclass(frozen=True)
-class Validation:
-    crops: Crops
-    labelled: Labelled
-    negatives: Crops  # held out, for the parity checks of `is_crop`
+class Validation(Protocol):
+    """Judges a network by its log odds [N, A] on the validation crops."""
 
-    def observed_by(self, network: DropNet, state: TrainingState) -> Observed:
-        return self.labelled.observed(state.labels.as_log_odds(network.predict(self.crops)))
+    crops: Crops
+    labelled_attributes: int
+
+    def losses_by_person(self, log_odds: Floats) -> Floats: ...
+    def correct_training_labels(self, log_odds: Floats) -> None: ...
 
 
 def end_epoch(state: TrainingState, validation: Validation, steps: int) -> None:
-    labels, epoch = state.labels, len(state.history) + 1
-    observed = validation.observed_by(state.ema, state)
-    if not math.isfinite(labels.epoch_loss.item() + observed.logits.sum()):
+    criterion, statistics = state.labels.criterion, state.labels.statistics
+    epoch = len(state.history) + 1
+    log_odds = criterion.log_odds_array(state.ema.predict(validation.crops))
+    if not math.isfinite(statistics.epoch_loss.item() + log_odds.sum()):
         raise DropnetError(
             f"Training diverged in epoch {epoch}. Lower the recipe's learning_rate, and train "
             "into a new folder."
         )
-    losses, lowest = _losses_by_person(observed), state.lowest_losses.cpu().numpy()
-    labelled = (~np.isnan(observed.labels)).any(axis=0).sum()
-    overfitting = clearly_worse(losses, lowest) and (losses - lowest).sum() > _MIN_RISE * labelled
+    losses, lowest = validation.losses_by_person(log_odds), state.lowest_losses.cpu().numpy()
+    least_rise = _MIN_RISE * validation.labelled_attributes
+    overfitting = clearly_worse(losses, lowest) and (losses - lowest).sum() > least_rise
     if not overfitting:
         state.last_good_epoch.fill_(epoch)
     if not (overfitting and state.recipe.optimiser.keep_best):
@@ -49,20 +45,14 @@ def end_epoch(state: TrainingState, validation: Validation, steps: int) -> None:
         state.best.load_state_dict(state.ema.state_dict())
         state.best_epoch.fill_(epoch)
         state.lowest_losses.copy_(torch.from_numpy(losses))
-        labels.best_log_odds.copy_(labels.log_odds)
-
-    dropped, known = labels.epoch_counts.cpu().numpy()
-    overall, by_attribute = dropped.sum() / max(known.sum(), 1), dropped / known.clip(min=1)
-    means = labels.epoch_loss.item() / steps, float(losses.sum())
-    state.history.append(Epoch(*means, float(overall), tuple(by_attribute.round(6).tolist())))
-    labels.epoch_loss.zero_()
-    labels.epoch_counts.zero_()
+        statistics.best_log_odds.copy_(statistics.log_odds)
+    state.history.append(statistics.end_epoch(steps, float(losses.sum())))
 
     # A network that has begun to memorise the wrong labels would vouch for them.
-    due = state.step % _STEPS_BETWEEN_NOISE_ESTIMATES < steps and epoch < state.recipe.epochs
-    if labels.criterion.corrects_labels and due and not overfitting and state.group.is_main:
-        labels.correct_labels(observed)
-    state.group.broadcast(labels.buffers())
+    due = state.step % _STEPS_BETWEEN_CORRECTIONS < steps and epoch < state.recipe.epochs
+    if criterion.corrects_labels and due and not overfitting and state.group.is_main:
+        validation.correct_training_labels(log_odds)
+    state.group.broadcast(state.labels.buffers())
 
 
 def clearly_worse(losses: Floats, lowest: Floats) -> bool:
@@ -71,11 +61,3 @@ def clearly_worse(losses: Floats, lowest: Floats) -> bool:
         return False
     rise = losses - lowest
     return bool(rise.mean() > rise.std(ddof=1) / math.sqrt(len(rise)))
-
-
-def _losses_by_person(validation: Observed) -> Floats:
-    """They sum to the cross-entropy under the fitted noise model, which suits every `--loss`."""
-    covariates, labels = validation.logits[None], validation.labels
-    losses = fit_noise(covariates, labels).losses(covariates, labels)
-    parts = np.nan_to_num(losses) / (~np.isnan(labels)).sum(axis=0).clip(min=1)
-    return np.bincount(validation.people, parts.sum(axis=1)).astype(np.float32)

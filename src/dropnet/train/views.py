@@ -1,4 +1,4 @@
-"""Random views of pictures: their framing, and the edits that distillation adds.
+"""Random views of pictures: how they are framed, and how they are rendered.
 
 A view is a few numbers, so a teacher can label it once at its own size, and the student can render
 it again. Coordinates run from -1 to 1 over the source picture. Nothing here waits for the device.
@@ -15,11 +15,10 @@ from torch.nn import functional
 from dropnet.arrays import InputSize
 from dropnet.train.augment import chosen, from_ycbcr, per_crop, to_ycbcr, uniform
 from dropnet.train.pictures import CropStore, Pictures
-from dropnet.train.recipe import Augmentation, Distillation
+from dropnet.train.recipe import Augmentation
 
 _BOX_JITTER = 2.5  # times the usual zoom and rotation: a very tight box, or a very loose one
 _BACKGROUND_FRACTION = 0.6  # of the jittered boxes, which get a negative picture around the crop
-_UPPER_BODY, _LOWER_BODY = (-0.68, 0.0), (0.0, 0.85)
 
 
 class Views(NamedTuple):
@@ -51,7 +50,7 @@ def plain_views(rows: Tensor) -> Views:
 
 def framed(rows: Tensor, settings: Augmentation, size: InputSize, pictures: Pictures) -> Views:
     """Draws views that keep their labels true: zoomed, shifted, rotated, flipped or letterboxed."""
-    aspect, jittered = size.height / size.width, chosen(rows, settings.box_jitter)
+    aspect, jittered = size.height / size.width, chosen(rows, settings.reframe)
     reach = 1 + (_BOX_JITTER - 1) * jittered
     y_scale = (1 + settings.zoom * uniform(rows)) ** reach
     x_scale = y_scale * (1 + settings.zoom / 2 * uniform(rows)) ** (2 * reach - 1)
@@ -80,35 +79,6 @@ def flipped(views: Views) -> Views:
     affine = views.affine.clone()
     affine[:, :, 0] *= 1 - 2 * chosen(views.rows, 0.5)[:, None].float()
     return views._replace(affine=affine)
-
-
-def edited(views: Views, partners: Tensor, settings: Distillation) -> Views:
-    """Adds edits that may change the labels: mixup, CutMix, new colours, and truncation."""
-    rows, kind = views.rows, uniform(views.rows, 0, 1)
-    mixup, cutmix = kind < settings.mixup, kind > 1 - settings.cutmix
-    x, y, reach = uniform(rows), uniform(rows, -0.6, 1), uniform(rows, 0.2, 0.55)
-    patch = torch.stack([x - reach, x + reach, y - reach, y + reach], dim=1)
-    far = torch.full_like(x, 9)
-    below = torch.stack([-far, far, torch.where(mixup, -far, uniform(rows, -0.7, 0.3)), far], dim=1)
-
-    kept = torch.where(chosen(rows, settings.truncate), uniform(rows, 0.5, 0.8), 1)
-    affine = views.affine.clone()  # A truncated view shows the top of the picture alone.
-    affine[:, 1] *= kept[:, None]
-    affine[:, 1, 2] += kept - 1
-
-    upper = chosen(rows, 0.5)
-    edges = [torch.where(upper, *ends) for ends in zip(_UPPER_BODY, _LOWER_BODY, strict=True)]
-    recoloured = chosen(rows, settings.recolour)
-    return views._replace(
-        affine=affine,
-        partners=torch.where(mixup | cutmix, partners, views.partners),
-        region=torch.where((cutmix & chosen(rows, 0.5))[:, None], patch, below),
-        opacity=torch.where(mixup, uniform(rows, 0.05, 0.45), cutmix.float()),
-        surround=views.surround * ~(mixup | cutmix),
-        band=torch.stack(edges, dim=1),
-        hue=math.pi * uniform(rows) * recoloured,
-        saturation=uniform(rows, 0.85, 1.15 + 0.5 * recoloured) * ~chosen(rows, settings.greyscale),
-    )
 
 
 def render(store: CropStore, views: Views, size: InputSize, *, edits: bool = True) -> Tensor:

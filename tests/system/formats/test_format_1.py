@@ -12,8 +12,8 @@ from system.formats.stored import FORMAT_1, allow_training, dropnet, work_in_a_c
 
 from dropnet.arrays import InputSize
 from dropnet.files import path_text
+from dropnet.runs.run_folder import read_run
 from dropnet.tagging import fingerprint
-from dropnet.train.run_folder import read_run
 
 WRITTEN_IN = "/srv/shop"
 RECORDS = [json.loads(line) for line in (FORMAT_1 / "results/tags.jsonl").read_text().splitlines()]

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from dropnet.arrays import Decisions, Floats, Labels
+from dropnet.runs.scored_labels import ScoredLabels
 from dropnet.scoring.metrics import percent_text
-from dropnet.train.evidence import Evidence
 
 NOISE_TITLES = ("Labels", "Noise %", "Wrong positives %", "Wrong negatives %", "Suspects")
 
@@ -27,12 +27,12 @@ class Noise:
         return [f"{self.labels:,}", *(percent_text(x, 1) for x in rates), f"{self.suspects:,}"]
 
 
-def noise_by_attribute(evidence: Evidence) -> list[Noise]:
-    return list(map(_noise, evidence.labels.T, evidence.doubts.T, evidence.suspects.T))
+def noise_by_attribute(scored: ScoredLabels) -> list[Noise]:
+    return list(map(_noise, scored.labels.T, scored.doubts.T, scored.suspects.T))
 
 
-def overall_noise(evidence: Evidence) -> Noise:
-    return _noise(evidence.labels, evidence.doubts, evidence.suspects)
+def overall_noise(scored: ScoredLabels) -> Noise:
+    return _noise(scored.labels, scored.doubts, scored.suspects)
 
 
 def _noise(labels: Labels, doubts: Floats, suspects: Decisions) -> Noise:

@@ -8,15 +8,15 @@ from dropnet.data.table.write import table_rows
 from dropnet.files import sha256
 from dropnet.reports.offline_page import render_page
 from dropnet.reports.review import MOST_THUMBNAILS, csv_line, page_data
-from dropnet.train.evidence import Evidence
+from dropnet.runs.scored_labels import ScoredLabels
 
 MOST_CROPS = 500_000
 MOST_LABELS = 20_000_000
 
 
-def past_the_limits(evidence: Evidence, shown: Indices) -> str:
+def past_the_limits(scored: ScoredLabels, shown: Indices) -> str:
     """Says why the page would be too large for a browser. Empty if it would not."""
-    crops, labels = len(evidence.labels), evidence.labels.size
+    crops, labels = len(scored.labels), scored.labels.size
     if crops > MOST_CROPS or labels > MOST_LABELS:
         return (
             f"The run has {crops:,} crops and {labels:,} labels, and a review page holds at most "
@@ -31,16 +31,16 @@ def past_the_limits(evidence: Evidence, shown: Indices) -> str:
 
 
 def review_page(
-    name: str, crops: LabelledCrops, evidence: Evidence, shown: Indices, progress: Progress
+    name: str, crops: LabelledCrops, scored: ScoredLabels, shown: Indices, progress: Progress
 ) -> bytes:
     """Renders the page. shown: [S, 2], the rows and columns of the labels to review."""
-    suspects = evidence.suspects
+    suspects = scored.suspects
     cards = [
         {
             "row": row,
             "column": column,
-            "proposed": 1 - int(evidence.labels[row, column]),
-            "probability": round(float(evidence.doubts[row, column]), 2),
+            "proposed": 1 - int(scored.labels[row, column]),
+            "probability": round(float(scored.doubts[row, column]), 2),
             "likely": bool(suspects[row, column]),
         }
         for row, column in shown.tolist()
@@ -48,10 +48,10 @@ def review_page(
     pictured = {row: crops.paths[row] for row in sorted(set(shown[:, 0].tolist()))}
     review = page_data(_fingerprint(crops), crops.vocabulary, cards, pictured, progress)
     review["table"] = {
-        "lines": [csv_line(cells) for cells in table_rows(crops, evidence.held_out)],
+        "lines": [csv_line(cells) for cells in table_rows(crops, scored.held_out)],
         "crops": len(crops),
     }
-    counts = {"total": int(evidence.disputed.sum()), "likely": int(suspects.sum())}
+    counts = {"total": int(scored.disputed.sum()), "likely": int(suspects.sum())}
     return render_page("reports/audit/review.html", name=name, review=review, **counts)
 
 

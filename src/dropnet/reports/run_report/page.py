@@ -1,24 +1,25 @@
 """Gathers what `report.html` shows."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from dropnet.arrays import Floats
+from dropnet.data.labelled import vocabulary_of
 from dropnet.files import write_atomically
-from dropnet.model.spec import Vocabulary
+from dropnet.model.spec import CROP_ATTRIBUTE
 from dropnet.model.thresholds import DecisionRule, rules_by_set
 from dropnet.reports.audit.estimates import NOISE_TITLES, noise_by_attribute, overall_noise
 from dropnet.reports.offline_page import render_page, thumbnail
 from dropnet.reports.run_report.charts import Bar, Curve, histogram
+from dropnet.runs.run_folder import Outcome, Run
+from dropnet.runs.scored_labels import ScoredLabels, read_scored_labels
 from dropnet.scoring.evaluation import evaluate
 from dropnet.scoring.metrics import METRIC_TITLES, percent_text
-from dropnet.scoring.verdicts import VERDICT_RULE, Verdict, verdicts
-from dropnet.train.evidence import Evidence
-from dropnet.train.run_folder import Outcome, Run
+from dropnet.scoring.verdicts import VERDICT_RULE, Verdict, verdict_lines, verdicts
 
 REPORT_FILE = "report.html"
 _CROPS_AN_ATTRIBUTE = 5
@@ -42,14 +43,12 @@ class _Pictures:
     most_dropped: list[_DroppedCrop]
 
 
-def write_report(folder: Path, run: Run, evidence: Evidence) -> Path:
-    """Writes the report of a finished run into its folder."""
+def write_report(folder: Path, run: Run) -> str:
+    """Writes the report of a finished run into its folder, and returns a summary to print."""
     assert run.outcome
-    history = run.outcome.history
-    # The vocabulary may end with `is_crop`, for which the evidence has no column.
-    attributes = run.vocabulary.attributes[: evidence.labels.shape[1]]
-    rules = rules_by_set(Vocabulary(attributes, run.vocabulary.groups), run.outcome.thresholds)
-    found = _verdicts(attributes, evidence, rules)
+    history, attributes, scored = run.outcome.history, run.labelled, read_scored_labels(folder, run)
+    rules = rules_by_set(vocabulary_of(attributes, run.vocabulary.groups), run.outcome.thresholds)
+    found = _verdicts(attributes, scored, rules)
     page = render_page(
         "reports/run_report/report.html",
         name=folder.resolve().name,
@@ -64,31 +63,49 @@ def write_report(folder: Path, run: Run, evidence: Evidence) -> Path:
         validation_loss=Curve.of([epoch.validation_loss for epoch in history]),
         drop_rate=Curve.of([100 * epoch.dropped_share for epoch in history], from_zero=True),
         titles=["Validation positives", *METRIC_TITLES.values(), *NOISE_TITLES],
-        figures=_figures(evidence, rules),
-        pictures=_pictures(run.outcome, evidence),
+        figures=_figures(scored, rules),
+        pictures=_pictures(run, scored),
     )
     write_atomically(folder / REPORT_FILE, page)
-    return folder / REPORT_FILE
+    noise = f"An estimated {np.nanmean(scored.doubts):.1%} of all labels are wrong."
+    last = f"Kept epoch {run.outcome.kept_epoch}. {noise} See {folder / REPORT_FILE}"
+    return "\n".join([*verdict_lines(found), *_notes(run, run.outcome), last])
+
+
+def _notes(run: Run, outcome: Outcome) -> Iterator[str]:
+    """Yields whatever must be known to read the verdicts rightly."""
+    if any(source.labelled_by for source in run.label_sources):
+        yield "A model made these labels, so the figures show agreement, and not accuracy."
+    if run.inherited:
+        start = run.provenance.started_from
+        yield f"{len(run.inherited)} more outputs are kept from {start} by distillation."
+    if CROP_ATTRIBUTE in run.inherited:
+        yield "Without --others, it may withhold fewer pictures that are no crop."
+    if outcome.overfitted_after:
+        yield (
+            f"The network overfitted: it validated best after epoch {outcome.overfitted_after}, "
+            "and clearly worse at the end. The search for wrong labels uses that epoch."
+        )
 
 
 def _verdicts(
-    attributes: tuple[str, ...], evidence: Evidence, rules: Mapping[str, DecisionRule]
+    attributes: tuple[str, ...], scored: ScoredLabels, rules: Mapping[str, DecisionRule]
 ) -> list[Verdict]:
     """Judges the validation crops. One without an identity counts as a person of its own."""
-    rows = np.flatnonzero(evidence.held_out)
+    rows = np.flatnonzero(scored.held_out)
     first_rows: dict[str | int, int] = {}
-    people = [first_rows.setdefault(evidence.identities[r].lower() or r, r) for r in rows.tolist()]
-    scores, labels = evidence.scores[rows], evidence.labels[rows]
+    people = [first_rows.setdefault(scored.identities[r].lower() or r, r) for r in rows.tolist()]
+    scores, labels = scored.scores[rows], scored.labels[rows]
     return verdicts(attributes, scores, labels, np.array(people, np.intp), rules)
 
 
-def _figures(evidence: Evidence, rules: Mapping[str, DecisionRule]) -> list[list[str]]:
+def _figures(scored: ScoredLabels, rules: Mapping[str, DecisionRule]) -> list[list[str]]:
     """A row for each attribute, and a last one for all together."""
-    found = evaluate(evidence.scores[evidence.held_out], evidence.labels[evidence.held_out], rules)
+    found = evaluate(scored.scores[scored.held_out], scored.labels[scored.held_out], rules)
     rows = zip(
         [*found.positives.values(), sum(found.positives.values())],
         [*found.by_attribute.values(), found.means],
-        [*noise_by_attribute(evidence), overall_noise(evidence)],
+        [*noise_by_attribute(scored), overall_noise(scored)],
         strict=True,
     )
     return [
@@ -97,31 +114,34 @@ def _figures(evidence: Evidence, rules: Mapping[str, DecisionRule]) -> list[list
     ]
 
 
-def _pictures(outcome: Outcome, evidence: Evidence) -> list[_Pictures]:
-    norms = np.abs(evidence.scores - evidence.labels)
-    attributes = norms.shape[1]
-    crops = min(max(_CROPS_IN_ALL // attributes, 1), _CROPS_AN_ATTRIBUTE)
-    rates = [epoch.dropped_shares or (np.nan,) * attributes for epoch in outcome.history]
+def _pictures(run: Run, scored: ScoredLabels) -> list[_Pictures]:
+    assert run.outcome
+    norms = np.abs(scored.scores - scored.labels)
+    outputs = run.vocabulary.attributes
+    crops = min(max(_CROPS_IN_ALL // len(run.labelled), 1), _CROPS_AN_ATTRIBUTE)
+    rates = [epoch.dropped_shares or (np.nan,) * len(outputs) for epoch in run.outcome.history]
     return [
         _Pictures(
-            histogram(norms[~evidence.held_out, column]),
-            Curve.of([100 * rate[column] for rate in rates], from_zero=True),
-            _most_dropped(evidence, column, norms[:, column], crops),
+            histogram(norms[~scored.held_out, column]),
+            Curve.of([100 * rate[outputs.index(name)] for rate in rates], from_zero=True),
+            _most_dropped(scored, column, norms[:, column], crops),
         )
-        for column in range(attributes)
+        for column, name in enumerate(run.labelled)
     ]
 
 
-def _most_dropped(evidence: Evidence, column: int, norms: Floats, count: int) -> list[_DroppedCrop]:
+def _most_dropped(
+    scored: ScoredLabels, column: int, norms: Floats, count: int
+) -> list[_DroppedCrop]:
     """Among those dropped equally often, the largest gradient norms come first."""
-    times = evidence.times_dropped[:, column]
+    times = scored.times_dropped[:, column]
     rows = np.flatnonzero(times)
     rows = rows[np.lexsort((norms[rows], times[rows]))[::-1][:count]]
     return [
         _DroppedCrop(
-            evidence.paths[row],
-            thumbnail(evidence.paths[row]),
-            bool(evidence.labels[row, column]),
+            scored.paths[row],
+            thumbnail(scored.paths[row]),
+            bool(scored.labels[row, column]),
             int(times[row]),
         )
         for row in rows

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from dropnet.arrays import Floats
 from dropnet.train.recipe import Recipe
 
 
@@ -50,6 +51,9 @@ class Criterion(nn.Module):
     def log_odds(self, outputs: Tensor) -> Tensor:
         """Removes the offset that this loss's class weights put into the network's outputs."""
         return self.log_odds_scale * (outputs - self.prior_outputs()) + self.priors.logit()
+
+    def log_odds_array(self, outputs: Floats) -> Floats:
+        return self.log_odds(torch.from_numpy(outputs).to(self.priors.device)).cpu().numpy()
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, pos_weight: Tensor | None = None) -> Tensor:

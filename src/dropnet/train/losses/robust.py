@@ -31,4 +31,4 @@ class Robust(Drop):
         return self.priors.logit() + self._pos_weight().log()
 
     def _pos_weight(self) -> Tensor:
-        return (-self.recipe.loss.pos_weight_exponent * self.priors.logit()).exp()
+        return (-self.recipe.loss.balance * self.priors.logit()).exp()

@@ -10,13 +10,14 @@ import numpy as np
 from dropnet.arrays import Decisions, Floats, Indices, Labels, Scores
 from dropnet.errors import DropnetError
 from dropnet.files import atomic_write
+from dropnet.runs.run_folder import Run
 
-EVIDENCE_FILE = "evidence.npz"
+SCORED_LABELS_FILE = "evidence.npz"
 
 
 @dataclass(frozen=True)
-class Evidence:
-    """A row for each labelled crop, and a column for each attribute but `is_crop`."""
+class ScoredLabels:
+    """A row for each labelled crop, and a column for each attribute."""
 
     paths: list[Path]  # absolute
     identities: list[str]  # "" where the person is not known
@@ -38,26 +39,29 @@ class Evidence:
         return self.suspects | contradicted
 
 
-def write_evidence(folder: Path, evidence: Evidence) -> None:
+def write_scored_labels(folder: Path, scored: ScoredLabels) -> None:
     # Joined, since an array of strings pads each to the longest.
     texts = {
-        name: np.frombuffer(b"\0".join(map(os.fsencode, getattr(evidence, name))), np.uint8)
+        name: np.frombuffer(b"\0".join(map(os.fsencode, getattr(scored, name))), np.uint8)
         for name in ("paths", "identities")
     }
-    with atomic_write(folder / EVIDENCE_FILE) as file:
-        np.savez(file, **{**vars(evidence), **texts})
+    with atomic_write(folder / SCORED_LABELS_FILE) as file:
+        np.savez(file, **{**vars(scored), **texts})
 
 
-def read_evidence(folder: Path) -> Evidence:
-    path = folder / EVIDENCE_FILE
+def read_scored_labels(folder: Path, run: Run) -> ScoredLabels:
+    """Returns the columns of `run.labelled`."""
+    path = folder / SCORED_LABELS_FILE
     if not path.is_file():
-        raise DropnetError(f"{folder} has no {EVIDENCE_FILE}. Train again, into a new folder.")
+        raise DropnetError(f"{folder} has no {SCORED_LABELS_FILE}. Train again, into a new folder.")
     try:
         with np.load(path) as stored:
             arrays = dict(stored)
         paths, identities = (
             os.fsdecode(arrays.pop(name).tobytes()).split("\0") for name in ("paths", "identities")
         )
-        return Evidence([Path(name) for name in paths], identities, **arrays)
-    except (BadZipFile, EOFError, KeyError, TypeError, ValueError) as error:
+        columns = [run.vocabulary.attributes.index(name) for name in run.labelled]
+        arrays = {name: a[:, columns] if a.ndim == 2 else a for name, a in arrays.items()}
+        return ScoredLabels([Path(name) for name in paths], identities, **arrays)
+    except (BadZipFile, EOFError, LookupError, TypeError, ValueError) as error:
         raise DropnetError(f"{path} is damaged: {error}.") from error

@@ -1,36 +1,33 @@
-"""Distillation (Hinton et al., 2015): a student learns a teacher's logits and features.
+"""A teacher labels a fixed number of views, once."""
 
-The teacher labels a fixed number of views once. The student renders them again in every epoch,
-each time mirrored, shifted and degraded anew.
-"""
-
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from rich.progress import Progress
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import Tensor
 
 from dropnet.arrays import InputSize
 from dropnet.files import atomic_write
+from dropnet.model_folder import ModelFolder
+from dropnet.runners import open_runner
+from dropnet.scoring.calibration import Calibration
 from dropnet.train.augment import chosen, uniform
-from dropnet.train.checkpoint import loaded, read_network
-from dropnet.train.losses.base import cross_entropy
-from dropnet.train.network import Outputs, mixed_precision
+from dropnet.train.checkpoint import loaded
+from dropnet.train.network import DropNet, Outputs, mixed_precision
 from dropnet.train.pictures import Pictures
-from dropnet.train.recipe import Recipe
-from dropnet.train.run_folder import Run
-from dropnet.train.terms import Draw, LabelTerm, LossTerm
-from dropnet.train.views import Views, edited, flipped, framed, render
+from dropnet.train.recipe import Distillation, Recipe
+from dropnet.train.views import Views, framed, render
 
-_TEMPERATURE = 2.0
+LEAST_SCORE = 1e-6
 _MIN_VIEWS = 4096
 _LABELLING_BATCH = 256
 _STATISTICS_VIEWS = 50_000
-_SHIFT = 0.04  # of a stored view, each time that it is drawn. Too little to change its labels
+_UPPER_BODY, _LOWER_BODY = (-0.68, 0.0), (0.0, 0.85)
 
 
 @dataclass(frozen=True)
@@ -40,18 +37,31 @@ class Teacher:
     predict: Callable[[Tensor], Outputs]  # From pixels to calibrated log odds, and features.
 
     @classmethod
-    def from_run(cls, folder: Path, run: Run, device: torch.device) -> "Teacher":
-        assert run.outcome
-        network, calibration = read_network(folder, run).to(device), run.outcome.calibration
-        slopes = torch.tensor(calibration.slopes, device=device)
-        offsets = torch.tensor(calibration.offsets, device=device)
+    def of_network(
+        cls, network: DropNet, recipe: Recipe, attributes: Sequence[str], calibration: Calibration
+    ) -> "Teacher":
+        assert recipe.input_size
+        slopes, offsets = network.mean.new_tensor([calibration.slopes, calibration.offsets])
 
         def predict(pixels: Tensor) -> Outputs:
-            with mixed_precision(device, run.recipe.bfloat16):
+            with mixed_precision(pixels.device, recipe.bfloat16):
                 logits, features = network(pixels)
             return Outputs(logits * slopes + offsets, features)
 
-        return cls(run.input_size, run.vocabulary.attributes, predict)
+        return cls(recipe.input_size, attributes, predict)
+
+    @classmethod
+    def of_model(cls, model: ModelFolder, attributes: Sequence[str]) -> "Teacher":
+        """The model teaches these attributes through its graph, which may have more heads."""
+        runner = open_runner(model, "cpu", "fp32")
+        columns = [model.spec.attributes.index(name) for name in attributes]
+
+        def predict(pixels: Tensor) -> Outputs:
+            crops = pixels.round().byte().permute(0, 2, 3, 1).cpu().numpy()
+            scores = torch.from_numpy(runner(np.ascontiguousarray(crops))[:, columns])
+            return Outputs(scores.to(pixels.device).logit(LEAST_SCORE), pixels[:, :0, 0, 0])
+
+        return cls(model.spec.input_size, attributes, predict)
 
 
 class SoftTargets(NamedTuple):
@@ -62,6 +72,7 @@ class SoftTargets(NamedTuple):
     features: Tensor  # [V, F], standardised
 
     def save(self, path: Path) -> None:
+        path.parent.mkdir(exist_ok=True)
         with atomic_write(path) as file:
             torch.save(self._asdict() | {"views": list(self.views)}, file)
 
@@ -107,32 +118,30 @@ def label_views(
     return SoftTargets(views, torch.tensor(columns), centres, logits - centres, features)
 
 
-class DistillationTerm(LossTerm):
-    def __init__(self, targets: SoftTargets, labels: LabelTerm, student_features: int) -> None:
-        super().__init__()
-        self.targets, self.recipe = targets, labels.recipe
-        self.log_odds = labels.criterion.log_odds
-        self.unlabelled = self.recipe.distillation.unlabelled if labels.pictures.unlabelled else 0
-        self.projection = None
-        if teacher_features := targets.features.shape[1]:
-            self.projection = nn.Linear(student_features, teacher_features)
-            nn.init.zeros_(self.projection.weight)
+def edited(views: Views, partners: Tensor, settings: Distillation) -> Views:
+    """Adds edits that may change the labels: mixup, CutMix, new colours, and truncation."""
+    rows, kind = views.rows, uniform(views.rows, 0, 1)
+    mixup, cutmix = kind < settings.mixup, kind > 1 - settings.cutmix
+    x, y, reach = uniform(rows), uniform(rows, -0.6, 1), uniform(rows, 0.2, 0.55)
+    patch = torch.stack([x - reach, x + reach, y - reach, y + reach], dim=1)
+    far = torch.full_like(x, 9)
+    below = torch.stack([-far, far, torch.where(mixup, -far, uniform(rows, -0.7, 0.3)), far], dim=1)
 
-    def draw(self, rows: Tensor) -> Draw:
-        count = self.recipe.distillation.batch_size or round(len(rows) * (1 + self.unlabelled))
-        keys = torch.randint(len(self.targets.logits), (count,), device=rows.device)
-        views = self.targets.views.take(keys)
-        views.affine[:, :, 2] += _SHIFT * torch.stack([uniform(keys), uniform(keys)], dim=1)
-        return Draw(flipped(views) if self.recipe.augmentation.mirror else views, keys)
+    kept = torch.where(chosen(rows, settings.truncate), uniform(rows, 0.5, 0.8), 1)
+    affine = views.affine.clone()  # A truncated view shows the top of the picture alone.
+    affine[:, 1] *= kept[:, None]
+    affine[:, 1, 2] += kept - 1
 
-    def forward(self, outputs: Outputs, own: slice, keys: Tensor) -> Tensor:
-        settings, targets = self.recipe.distillation, self.targets
-        logits = self.log_odds(outputs.logits[own]).index_select(1, targets.columns)
-        soft_labels = (targets.logits[keys] / _TEMPERATURE).sigmoid()
-        errors = cross_entropy((logits - targets.centres) / _TEMPERATURE, soft_labels)
-        loss = settings.logit_weight * _TEMPERATURE**2 * errors.mean()
-        if self.projection is not None:
-            projected = self.projection(outputs.features[own])
-            distance = functional.mse_loss(projected, targets.features[keys].float())
-            loss = loss + settings.feature_weight * distance
-        return loss * len(targets.columns)  # The labels' loss is a sum over attributes too.
+    upper = chosen(rows, 0.5)
+    edges = [torch.where(upper, *ends) for ends in zip(_UPPER_BODY, _LOWER_BODY, strict=True)]
+    recoloured = chosen(rows, settings.recolour)
+    return views._replace(
+        affine=affine,
+        partners=torch.where(mixup | cutmix, partners, views.partners),
+        region=torch.where((cutmix & chosen(rows, 0.5))[:, None], patch, below),
+        opacity=torch.where(mixup, uniform(rows, 0.05, 0.45), cutmix.float()),
+        surround=views.surround * ~(mixup | cutmix),
+        band=torch.stack(edges, dim=1),
+        hue=math.pi * uniform(rows) * recoloured,
+        saturation=uniform(rows, 0.85, 1.15 + 0.5 * recoloured) * ~chosen(rows, settings.greyscale),
+    )

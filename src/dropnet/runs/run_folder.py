@@ -1,18 +1,21 @@
 """A run folder: what training leaves, and export reads."""
 
+import io
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from zipfile import BadZipFile
 
+import msgspec
 import numpy as np
 from msgspec import Struct
-from msgspec.structs import replace
 
 from dropnet.arrays import Crops, Indices, InputSize, Labels
 from dropnet.data.fingerprints import Fingerprints
 from dropnet.errors import DropnetError
 from dropnet.files import PARTIAL_SUFFIX, atomic_write, write_atomically
 from dropnet.model.spec import (
+    CROP_ATTRIBUTE,
     DataSource,
     Mark,
     Provenance,
@@ -20,10 +23,11 @@ from dropnet.model.spec import (
     document_bytes,
     read_document,
 )
+from dropnet.runs.migration import FORMAT_VERSION, migrated_run
 from dropnet.scoring.calibration import Calibration
+from dropnet.train.history import Epoch
 from dropnet.train.recipe import Recipe
 
-FORMAT_VERSION = 2
 RUN_FILE = "run.json"
 CHECKPOINT_FILE = "checkpoint.pt"
 WEIGHTS_FILE = "weights.safetensors"
@@ -33,18 +37,13 @@ TEACHER_FOLDER = "teacher"
 SCRATCH_FOLDER = "scratch"  # What can be made again. It is deleted when the run ends.
 LOCK_FILE = ".lock"
 
-
-class Epoch(Struct, frozen=True):
-    training_loss: float
-    validation_loss: float
-    dropped_share: float  # the fraction of known training labels that were dropped or corrected
-    dropped_shares: tuple[float, ...] = ()  # the same by attribute
+Thresholds = dict[str, dict[str, float]]  # by threshold set, and then by attribute
 
 
 class Outcome(Struct, frozen=True):
     history: tuple[Epoch, ...]
     calibration: Calibration
-    thresholds: dict[str, dict[str, float]]
+    thresholds: Thresholds
     kept_epoch: int | None = None  # whose weights the run holds, from 1. None: the last
     overfitted_after: int | None = None  # The epoch after which validation got clearly worse.
 
@@ -59,9 +58,20 @@ class Run(Struct, frozen=True):
     outcome: Outcome | None = None  # None until training has ended
     label_sources: tuple[DataSource, ...] = ()  # The provenance's data also has a starting model's.
     others_sha256: str = ""  # of the names of the negative pictures, if it had any
-    images_sha256: str = ""  # of the content of all images. Format 1 has none
+    images_sha256: str = ""  # of the content of all images
     # The starting model's attributes that the data does not label, with their marks.
     inherited: dict[str, tuple[Mark, ...]] = {}
+    first_format: int = FORMAT_VERSION  # The run keeps the defaults of the format that it began in.
+
+    @property
+    def labelled(self) -> tuple[str, ...]:
+        """The attributes that the data labels."""
+        others = {*self.inherited, CROP_ATTRIBUTE}
+        return tuple(name for name in self.vocabulary.attributes if name not in others)
+
+    @property
+    def learns_is_crop(self) -> bool:
+        return CROP_ATTRIBUTE in self.vocabulary.attributes and CROP_ATTRIBUTE not in self.inherited
 
 
 @dataclass(frozen=True)
@@ -71,7 +81,7 @@ class Samples:
     training_crops: Crops
     validation_crops: Crops
     validation_labels: Labels
-    validation_people: Indices | None = None  # Format 1 has none.
+    validation_people: Indices | None = None  # None: each crop is a person of its own
 
 
 def read_run(folder: Path) -> Run:
@@ -79,10 +89,13 @@ def read_run(folder: Path) -> Run:
         raise DropnetError(
             f"{folder} is not a run folder: it has no {RUN_FILE}. Give the --out of dropnet train."
         )
-    run = read_document(folder / RUN_FILE, Run, FORMAT_VERSION)
-    if run.format_version == 1:
-        return replace(run, recipe=with_format_1_defaults(run.recipe, run.input_size))
-    return run
+    stored = read_document(folder / RUN_FILE, dict[str, Any], FORMAT_VERSION)
+    try:
+        return msgspec.convert(migrated_run(stored), Run)
+    except msgspec.ValidationError as error:
+        raise DropnetError(
+            f"{folder / RUN_FILE} is damaged: {error}. Restore it from a copy."
+        ) from error
 
 
 def read_finished_run(folder: Path) -> Run:
@@ -92,20 +105,13 @@ def read_finished_run(folder: Path) -> Run:
     return run
 
 
-def with_format_1_defaults(recipe: Recipe, size: InputSize) -> Recipe:
-    """Fills in what format 1 left open, since the defaults have changed."""
-    rate = recipe.optimiser.learning_rate or (6e-4 if recipe.start_from else 1.5e-3)
-    multiplier = recipe.backbone_multiplier
-    return replace(
-        recipe,
-        input_size=recipe.input_size or size,
-        optimiser=replace(recipe.optimiser, learning_rate=rate, backbone_multiplier=multiplier),
-        teacher=recipe.teacher and with_format_1_defaults(recipe.teacher, size),
-    )
-
-
 def write_run(folder: Path, run: Run) -> None:
     write_atomically(folder / RUN_FILE, document_bytes(run))
+
+
+def targets_file(folder: Path, term: str) -> Path:
+    """Returns where a teacher's outputs for this term of the loss are kept."""
+    return folder / SCRATCH_FOLDER / f"{term}.pt"
 
 
 def check_usable(folder: Path) -> None:
@@ -131,7 +137,7 @@ def write_samples(folder: Path, samples: Samples) -> None:
 
 
 def read_fingerprints(folder: Path) -> Fingerprints:
-    """Returns those of the crops that trained the run. A run of format 1 has none."""
+    """Returns those of the crops that trained the run. It may list none."""
     if not (path := folder / FINGERPRINTS_FILE).exists():
         return np.zeros(0, np.uint32)
     try:
@@ -139,3 +145,9 @@ def read_fingerprints(folder: Path) -> Fingerprints:
     except (EOFError, ValueError) as error:
         raise DropnetError(f"{path} is damaged: {error}.") from error
     return stored
+
+
+def write_fingerprints(folder: Path, seen: Fingerprints) -> None:
+    content = io.BytesIO()
+    np.save(content, seen)
+    write_atomically(folder / FINGERPRINTS_FILE, content.getvalue())

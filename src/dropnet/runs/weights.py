@@ -1,24 +1,43 @@
-"""Starts a network from a model folder, and makes that model the teacher of what it knows."""
+"""Moves a network's weights into and out of a run folder, and out of a model folder."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
-import numpy as np
+import safetensors.torch
 import torch
-from torch import Tensor
+from msgspec.structs import replace
 
 from dropnet.data.names import plain_name
+from dropnet.distillation.teacher import LEAST_SCORE, Teacher
 from dropnet.errors import DropnetError
+from dropnet.files import write_atomically
 from dropnet.model_folder import ModelFolder
-from dropnet.tagger import Tagger
+from dropnet.runs.run_folder import WEIGHTS_FILE, Run
 from dropnet.train.checkpoint import load_strictly
-from dropnet.train.distillation import Teacher
 from dropnet.train.losses.base import Criterion
-from dropnet.train.network import DropNet, Outputs
+from dropnet.train.network import DropNet
 
 # In log odds, which a calibration's offsets do not affect. Weights in 8 bits move them by up to
 # 0.35, and a wrong activation by 1.5 or more.
 _MAX_DIFFERENCE = 0.8
-_LEAST_SCORE = 1e-6
+
+
+def write_weights(folder: Path, network: DropNet) -> None:
+    network.fold_standardisation()
+    weights = {name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()}
+    write_atomically(folder / WEIGHTS_FILE, safetensors.torch.save(weights))
+
+
+def read_network(folder: Path, run: Run) -> DropNet:
+    path = folder / WEIGHTS_FILE
+    try:
+        weights = safetensors.torch.load(path.read_bytes())
+    except safetensors.SafetensorError as error:
+        raise DropnetError(f"{path} is damaged: {error}.") from error
+    recipe = replace(run.recipe, standardise_features=False)
+    network = DropNet(recipe, len(run.vocabulary.attributes))
+    load_strictly(network, weights, path)
+    return network.eval()
 
 
 @torch.no_grad()
@@ -50,23 +69,10 @@ def load_model(
     ramp = torch.linspace(0, 255, size.height).round().view(1, 1, -1, 1)
     pixels = ramp.expand(1, 3, size.height, size.width)
     shared = [stored_names[column] for column in columns]
-    expected = as_teacher(model, shared).predict(pixels).logits
-    found = criterion.log_odds(network.eval()(pixels).logits)[:, rows].sigmoid().logit(_LEAST_SCORE)
+    expected = Teacher.of_model(model, shared).predict(pixels).logits
+    found = criterion.log_odds(network.eval()(pixels).logits)[:, rows].sigmoid().logit(LEAST_SCORE)
     if not torch.allclose(found, expected, atol=_MAX_DIFFERENCE):
         raise DropnetError(
             f"With its weights, the network does not give the scores of {model.name}. If that "
             "model's recipe set an activation or a patch_size, set the same in this one."
         )
-
-
-def as_teacher(model: ModelFolder, attributes: Sequence[str]) -> Teacher:
-    """The model teaches these attributes through its graph, which may have more heads."""
-    runner = Tagger(model.path.absolute(), device="cpu", precision="fp32").runner
-    columns = [model.spec.attributes.index(name) for name in attributes]
-
-    def predict(pixels: Tensor) -> Outputs:
-        crops = pixels.round().byte().permute(0, 2, 3, 1).cpu().numpy()
-        scores = torch.from_numpy(runner(np.ascontiguousarray(crops))[:, columns])
-        return Outputs(scores.to(pixels.device).logit(_LEAST_SCORE), pixels[:, :0, 0, 0])
-
-    return Teacher(model.spec.input_size, attributes, predict)

@@ -16,8 +16,10 @@ from torch.nn import functional
 from dropnet.arrays import InputSize, Pixels
 from dropnet.files import write_atomically
 from dropnet.images import load_crop
+from dropnet.train.losses.base import Criterion
 from dropnet.train.network import Outputs
-from dropnet.train.terms import Draw, LabelTerm, LossTerm
+from dropnet.train.pictures import Pictures
+from dropnet.train.terms import Draw, LossTerm
 from dropnet.train.views import framed
 
 _CROPS_PER_NEGATIVE = 10  # in a batch
@@ -27,20 +29,20 @@ _PHOTOS_PER_SYNTHETIC = 8
 class NegativesTerm(LossTerm):
     """Balanced cross-entropy on the last output. The other terms' views are its positives."""
 
-    def __init__(self, labels: LabelTerm) -> None:
+    def __init__(self, criterion: Criterion, pictures: Pictures) -> None:
         super().__init__()
-        self.pictures, self.size, recipe = labels.pictures, labels.size, labels.recipe
+        self.pictures, self.log_odds, recipe = pictures, criterion.log_odds, criterion.recipe
         self.distilled = recipe.distillation.batch_size if recipe.has_teacher else 0
         # Few negatives go further when they are framed more freely than crops.
-        self.framing = replace(recipe.augmentation, zoom=0.25, box_jitter=0.4)
+        self.framing = replace(recipe.augmentation, zoom=0.25, reframe=0.4)
 
     def draw(self, rows: Tensor) -> Draw:
         count = math.ceil((len(rows) + self.distilled) / _CROPS_PER_NEGATIVE)
         drawn = self.pictures.negatives.draw(count)
-        return Draw(framed(drawn, self.framing, self.size, self.pictures), drawn)
+        return Draw(framed(drawn, self.framing, self.pictures.size, self.pictures), drawn)
 
     def forward(self, outputs: Outputs, own: slice, keys: Tensor) -> Tensor:
-        is_crop = outputs.logits[:, -1]
+        is_crop = self.log_odds(outputs.logits)[:, -1]
         crops = torch.cat([is_crop[: own.start], is_crop[own.stop :]])
         return functional.softplus(-crops).mean() + functional.softplus(is_crop[own]).mean()
 

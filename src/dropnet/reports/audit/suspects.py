@@ -11,16 +11,16 @@ from rich.progress import Progress
 
 from dropnet.arrays import Indices
 from dropnet.data import LabelledCrops
+from dropnet.data.labelled import vocabulary_of
 from dropnet.errors import DropnetError
 from dropnet.files import path_text, write_atomically
 from dropnet.formats.image_search import AmbiguousName, find_images
 from dropnet.formats.tables import as_text
-from dropnet.model.spec import CROP_ATTRIBUTE, Vocabulary
 from dropnet.reports.audit.estimates import Noise, noise_by_attribute, overall_noise
 from dropnet.reports.audit.review import past_the_limits, review_page
 from dropnet.reports.offline_page import is_generated
-from dropnet.train.evidence import Evidence, read_evidence
-from dropnet.train.run_folder import read_finished_run
+from dropnet.runs.run_folder import read_finished_run
+from dropnet.runs.scored_labels import ScoredLabels, read_scored_labels
 
 SUSPECTS_FILE = "suspects.csv"
 REVIEW_FILE = "review.html"
@@ -38,25 +38,25 @@ class Audit:
 
 def audit(folder: Path, out: Path, data: Sequence[Path], limit: int, progress: Progress) -> Audit:
     """Writes the list, and a page with its first `limit` labels. `data` is where the data moved."""
-    crops, evidence = _read_labels_and_evidence(folder)
+    crops, scored = _read_labels(folder)
     for place in data:
         crops = replace(crops, paths=relocate(crops.paths, place))
     missing = [path for path in crops.paths if not path.is_file()]
     if len(missing) == len(crops):
         raise DropnetError(f"The run's images are gone, such as {missing[0]}. {MOVED_ADVICE}")
 
-    disputed = evidence.disputed
-    ranked = np.argwhere(disputed)[np.argsort(-evidence.doubts[disputed], kind="stable")]
-    listing = _suspects_csv(crops, evidence, ranked)
+    disputed = scored.disputed
+    ranked = np.argwhere(disputed)[np.argsort(-scored.doubts[disputed], kind="stable")]
+    listing = _suspects_csv(crops, scored, ranked)
     _check_nothing_is_lost(out, listing)
     out.mkdir(parents=True, exist_ok=True)
     write_atomically(out / SUSPECTS_FILE, listing)
-    if reason := past_the_limits(evidence, ranked[:limit]):
+    if reason := past_the_limits(scored, ranked[:limit]):
         raise DropnetError(f"Wrote {out / SUSPECTS_FILE}, but no page. {reason}")
-    page = review_page(folder.resolve().name, crops, evidence, ranked[:limit], progress)
+    page = review_page(folder.resolve().name, crops, scored, ranked[:limit], progress)
     write_atomically(out / REVIEW_FILE, page)
-    by_attribute = zip(crops.vocabulary.attributes, noise_by_attribute(evidence), strict=True)
-    return Audit(dict(by_attribute), overall_noise(evidence), len(ranked), missing)
+    by_attribute = zip(crops.vocabulary.attributes, noise_by_attribute(scored), strict=True)
+    return Audit(dict(by_attribute), overall_noise(scored), len(ranked), missing)
 
 
 def relocate(paths: Sequence[Path], place: Path) -> list[Path]:
@@ -81,30 +81,26 @@ def relocate(paths: Sequence[Path], place: Path) -> list[Path]:
     return [moved.get(path) or path for path in paths]
 
 
-def _read_labels_and_evidence(folder: Path) -> tuple[LabelledCrops, Evidence]:
+def _read_labels(folder: Path) -> tuple[LabelledCrops, ScoredLabels]:
     run = read_finished_run(folder)
-    evidence = read_evidence(folder)
-    attributes, columns = run.vocabulary.attributes, evidence.labels.shape[1]
-    # The network's last output may be the crop check, for which no table gave labels.
-    if len(attributes) < columns or attributes[columns:] not in ((), (CROP_ATTRIBUTE,)):
-        raise DropnetError(f"{folder} holds files of different runs. Restore it from a copy.")
-    vocabulary = Vocabulary(attributes[:columns], run.vocabulary.groups)
+    scored = read_scored_labels(folder, run)
+    vocabulary = vocabulary_of(run.labelled, run.vocabulary.groups)
     sources = run.label_sources
-    crops = LabelledCrops(vocabulary, evidence.paths, evidence.labels, evidence.identities, sources)
-    return crops, evidence
+    crops = LabelledCrops(vocabulary, scored.paths, scored.labels, scored.identities, sources)
+    return crops, scored
 
 
-def _suspects_csv(crops: LabelledCrops, evidence: Evidence, ranked: Indices) -> bytes:
+def _suspects_csv(crops: LabelledCrops, scored: ScoredLabels, ranked: Indices) -> bytes:
     """Lists the disputed labels. ranked: [S, 2], their rows and columns."""
     text = io.StringIO()
     table = csv.writer(text)
     table.writerow(_HEADER)
     for row, column in ranked:
         given = int(crops.labels[row, column])
-        split = "val" if evidence.held_out[row] else "train"
+        split = "val" if scored.held_out[row] else "train"
         attribute = crops.vocabulary.attributes[column]
         names = path_text(crops.paths[row]), crops.identities[row], split, attribute
-        figures = (f"{each[row, column]:.5f}" for each in (evidence.doubts, evidence.scores))
+        figures = (f"{each[row, column]:.5f}" for each in (scored.doubts, scored.scores))
         table.writerow([*map(as_text, names), given, 1 - given, *figures])
     return text.getvalue().encode("utf-8-sig")  # Excel needs the byte order mark.
 

@@ -6,8 +6,8 @@ from typing import cast
 import numpy as np
 
 from dropnet.arrays import Floats, Indices, Labels
+from dropnet.label_noise.flip_rates import NoiseModel, fit_noise
 from dropnet.model.spec import Vocabulary
-from dropnet.train.label_noise import NoiseModel, fit_noise
 
 _VOTES_TO_SATURATE = 4
 _MIN_VOTE_WEIGHT = 2.0  # Above this fitted weight, an attribute stays with its person.
@@ -66,8 +66,8 @@ def _outvoted(*parts: Observed) -> list[Labels]:
     labels = np.concatenate([part.labels for part in parts])
     voted = np.where(votes == 0, np.nan, labels)
     # Centred, so that votes cannot stand in for the offset of an attribute that no person keeps.
-    usual = votes.sum(axis=0) / (votes != 0).sum(axis=0).clip(min=1)
-    covariates = np.stack([np.concatenate([part.logits for part in parts]), votes - usual])
+    mean_vote = votes.sum(axis=0) / (votes != 0).sum(axis=0).clip(min=1)
+    covariates = np.stack([np.concatenate([part.logits for part in parts]), votes - mean_vote])
     model = fit_noise(covariates, voted)
     overruled = np.abs(model.posterior(covariates, voted) - labels) > 0.5
     overruled &= (votes * (labels - 0.5) < 0) & (model.slopes[1] > _MIN_VOTE_WEIGHT)

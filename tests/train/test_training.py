@@ -9,16 +9,15 @@ from msgspec.structs import replace
 from PIL import Image
 from sklearn.metrics import f1_score
 from support import TINY_RECIPE, dropnet
-from train.training import kill_when, run_recipe
+from train.training import kill_when, run_recipe, scored_labels
 
 from dropnet import DropnetError
 from dropnet.data import cache, read_data_set
+from dropnet.runs.inputs import choose_inputs
+from dropnet.runs.run_folder import read_run
+from dropnet.runs.weights import read_network
 from dropnet.train import loop
-from dropnet.train.checkpoint import read_network
-from dropnet.train.evidence import read_evidence
-from dropnet.train.inputs import choose_inputs
 from dropnet.train.recipe import LossName, Recipe, read_recipe
-from dropnet.train.run_folder import read_run
 
 pytestmark = pytest.mark.slow
 
@@ -72,13 +71,13 @@ def test_a_run_is_not_resumed_with_other_settings(figures, killed):
 
 def test_a_run_takes_over_new_descriptions_and_keeps_its_provenance(figures, killed, monkeypatch):
     started = read_run(killed).provenance
-    monkeypatch.setattr("dropnet.train.plan.__version__", "later")
+    monkeypatch.setattr("dropnet.runs.plan.__version__", "later")
     for about, subject in (("At first", "face"), ("In the end", "person")):  # resumed, finished
         recipe = read_recipe(figures.with_name("recipe.toml"), epochs=4)
         recipe = replace(recipe, about=about, subject=subject, subjective=("red_top",))
         run_recipe(recipe, [figures], killed)
         stored = read_run(killed)
-        completed = replace(recipe, optimiser=replace(recipe.optimiser, backbone_multiplier=1))
+        completed = replace(recipe, optimiser=replace(recipe.optimiser, backbone_share=1))
         assert (stored.recipe, stored.provenance) == (completed, started)
         assert len(stored.outcome.history) == 4
 
@@ -137,9 +136,9 @@ def test_an_attribute_without_positives_is_named_and_does_no_harm(figures, tmp_p
 @pytest.mark.parametrize("loss", get_args(LossName))
 def test_every_loss_learns_the_figures(figures, tmp_path, loss):
     run(figures, tmp_path / "run", epochs=6, loss=loss)
-    evidence = read_evidence(tmp_path / "run")
-    assert ((evidence.scores > 0.5) == evidence.labels).mean() > 0.95
-    assert not evidence.suspects.any()
+    scored = scored_labels(tmp_path / "run")
+    assert ((scored.scores > 0.5) == scored.labels).mean() > 0.95
+    assert not scored.suspects.any()
 
 
 def test_flipped_labels_are_found_and_not_learned(figures, tmp_path):
@@ -156,10 +155,10 @@ def test_flipped_labels_are_found_and_not_learned(figures, tmp_path):
     recipe = figures.with_name("recipe.toml").read_text()
     (tmp_path / "recipe.toml").write_text(recipe.replace("batch_size = 16", "batch_size = 64"))
     history = run(tmp_path / "labels.csv", tmp_path / "run").outcome.history
-    evidence = read_evidence(tmp_path / "run")
-    flips = (labels != truth)[[int(path.stem) for path in evidence.paths]]
-    assert f1_score(flips.ravel(), evidence.suspects.ravel()) > 0.8
-    assert evidence.doubts.mean() == pytest.approx(0.2, abs=0.04)
+    scored = scored_labels(tmp_path / "run")
+    flips = (labels != truth)[[int(path.stem) for path in scored.paths]]
+    assert f1_score(flips.ravel(), scored.suspects.ravel()) > 0.8
+    assert scored.doubts.mean() == pytest.approx(0.2, abs=0.04)
     assert history[-1].dropped_share == pytest.approx(0.2, abs=0.05)
     assert (tmp_path / "run/report.html").is_file()
 
@@ -178,8 +177,8 @@ def test_the_run_keeps_an_earlier_epoch_if_the_last_is_clearly_worse(
     outcome = run(figures, tmp_path / "run", epochs=6).outcome
     assert outcome.overfitted_after <= outcome.kept_epoch < 6
     assert "The network overfitted" in capsys.readouterr().out
-    evidence = read_evidence(tmp_path / "run")
-    assert ((evidence.scores > 0.5) == evidence.labels).all()
+    scored = scored_labels(tmp_path / "run")
+    assert ((scored.scores > 0.5) == scored.labels).all()
 
 
 def test_a_recipe_chooses_its_attributes(figures):
@@ -230,10 +229,10 @@ def test_memorised_flips_are_still_found(tmp_path, capsys):
     assert outcome.history[-1].training_loss < 0.5  # Without memorising, 2.0 is the least.
     assert outcome.overfitted_after < outcome.kept_epoch == 25
     assert "The network overfitted" in capsys.readouterr().out
-    evidence = read_evidence(tmp_path / "run")
-    flips = (labels != truth)[[int(path.stem) for path in evidence.paths]]
-    assert evidence.doubts.mean() == pytest.approx(0.2, abs=0.05)
-    assert f1_score(flips.ravel(), evidence.suspects.ravel()) > 0.7
+    scored = scored_labels(tmp_path / "run")
+    flips = (labels != truth)[[int(path.stem) for path in scored.paths]]
+    assert scored.doubts.mean() == pytest.approx(0.2, abs=0.05)
+    assert f1_score(flips.ravel(), scored.suspects.ravel()) > 0.7
 
 
 @pytest.mark.parametrize(("strength", "low", "high"), [(0, 3, 9), (1, -2, 2)])

@@ -15,13 +15,14 @@ from dropnet.errors import DropnetError, unknown_name
 from dropnet.files import sha256
 from dropnet.model.spec import CROP_ATTRIBUTE, Mark, ModelSpec, Provenance, Vocabulary
 from dropnet.model_folder import ModelFolder
-from dropnet.train.inputs import Inputs, flat
+from dropnet.runs.inputs import Inputs, flat
+from dropnet.runs.migration import FORMAT_VERSION
+from dropnet.runs.run_folder import Run, read_finished_run
 from dropnet.train.recipe import Recipe
-from dropnet.train.run_folder import FORMAT_VERSION, Run, read_finished_run, with_format_1_defaults
 
 _FREE_TO_CHANGE = ("about", "subject", "subjective", "needs_colour", "cuda_graph")
 # Distillation holds the old outputs only on the given crops. A slow backbone holds them elsewhere.
-_INHERITING_MULTIPLIER = 0.1
+_INHERITING_SHARE = 0.1
 
 
 def plan(recipe: Recipe, inputs: Inputs) -> Run:
@@ -42,7 +43,7 @@ def plan(recipe: Recipe, inputs: Inputs) -> Run:
     for part in (training, inputs.validation):
         digest.update(_names(part.paths) + part.labels.tobytes())
     digest.update(_names(unlabelled))
-    images = [*training.paths, *inputs.validation.paths, *unlabelled, *negatives]
+    images = inputs.fingerprints.tobytes() + fingerprints(unlabelled + negatives).tobytes()
     assert recipe.input_size
     return Run(
         FORMAT_VERSION,
@@ -53,55 +54,39 @@ def plan(recipe: Recipe, inputs: Inputs) -> Run:
         digest.hexdigest(),
         label_sources=training.sources,
         others_sha256=sha256(_names(negatives)) if negatives else "",
-        images_sha256=sha256(fingerprints(images).tobytes()),
+        images_sha256=sha256(images),
         inherited=inherited,
     )
 
 
-def plan_as_format_1(recipe: Recipe, inputs: Inputs, earlier: Run) -> Run:
-    """Plans a run as format 1 did, so that it compares with the one that a folder holds.
-
-    Format 1 kept no old attributes and had no `is_crop`. Its starting model may be retrained since.
-    """
-    given = with_format_1_defaults(recipe, earlier.input_size)
-    backbone = earlier.recipe.backbone if given.start_from else given.backbone
-    crops = Inputs(inputs.training, inputs.validation, inputs.unlabelled, subject=inputs.subject)
-    run = plan(replace(given, start_from="", backbone=backbone), crops)
-    recipe = replace(run.recipe, start_from=given.start_from)
-    return replace(run, recipe=recipe, others_sha256=earlier.others_sha256)
-
-
-def continued(folder: Path, earlier: Run, run: Run) -> Run:
-    """Returns the folder's run with the new descriptions, and refuses any other difference.
-
-    It keeps its provenance, since its starting model may have been replaced meanwhile.
-    """
-    now = run.recipe
-    differences = [
-        key.encode_name
+def differences(earlier: Run, run: Run) -> list[str]:
+    """Names what keeps a stored run from going on as the planned one."""
+    found = [
+        key.name
         for key in fields(Recipe)
         if key.name not in _FREE_TO_CHANGE
-        and getattr(earlier.recipe, key.name) != getattr(now, key.name)
+        and getattr(earlier.recipe, key.name) != getattr(run.recipe, key.name)
     ]
-    labelled = [
-        set(r.vocabulary.attributes) - {*r.inherited, CROP_ATTRIBUTE} for r in (earlier, run)
-    ]
-    if earlier.data_sha256 != run.data_sha256 or labelled[0] != labelled[1]:
-        differences.append("data")
+    if earlier.data_sha256 != run.data_sha256 or set(earlier.labelled) != set(run.labelled):
+        found.append("data")
     elif earlier.others_sha256 != run.others_sha256:
-        differences.append("negative pictures")
-    elif earlier.images_sha256 not in ("", run.images_sha256):
-        differences.append("the content of its images")
-    if differences:
-        raise DropnetError(
-            f"{folder} holds a run that differs in: {', '.join(differences)}. "
-            "Repeat its command to resume it, or choose another --out."
-        )
+        found.append("negative pictures")
+    elif earlier.images_sha256 != run.images_sha256:
+        found.append("the content of its images")
+    return found
+
+
+def with_descriptions(earlier: Run, recipe: Recipe) -> Run:
+    """Gives a stored run the keys that are free to change.
+
+    It keeps its outputs and provenance, since its starting model may have been replaced meanwhile.
+    """
     own = earlier.vocabulary.attributes
     subjective, needs_colour = (
-        tuple(n for n in names if n in own) for names in (now.subjective, now.needs_colour)
+        tuple(n for n in names if n in own) for names in (recipe.subjective, recipe.needs_colour)
     )
-    return replace(earlier, recipe=replace(now, subjective=subjective, needs_colour=needs_colour))
+    recipe = replace(recipe, subjective=subjective, needs_colour=needs_colour)
+    return replace(earlier, recipe=recipe)
 
 
 def _outputs(
@@ -144,9 +129,9 @@ def _completed(
             subjective=joined(recipe.subjective, spec.marked("subjective")),
             needs_colour=joined(recipe.needs_colour, spec.needs_colour),
         )
-    size = recipe.input_size or cache.usual_input_size(training.paths)
-    multiplier = recipe.optimiser.backbone_multiplier or (_INHERITING_MULTIPLIER if inherits else 1)
-    optimiser = replace(recipe.optimiser, backbone_multiplier=multiplier)
+    size = recipe.input_size or cache.default_input_size(training.paths)
+    share = recipe.optimiser.backbone_share or (_INHERITING_SHARE if inherits else 1)
+    optimiser = replace(recipe.optimiser, backbone_share=share)
     recipe = replace(recipe, input_size=size, optimiser=optimiser)
     if teacher := recipe.teacher:
         if not teacher.start_from:

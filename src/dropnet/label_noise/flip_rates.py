@@ -24,8 +24,8 @@ class _Prior:
 
     start: float
     bounds: tuple[float, float]
-    usual: float
-    precision: float  # of the mean over attributes, around the usual value
+    centre: float
+    precision: float  # of the mean over attributes, around the centre
     pooling: float  # the precision of each attribute's value, around that mean
 
 
@@ -81,8 +81,8 @@ def fit_noise(covariates: Floats, labels: Labels, rates_of: NoiseModel | None = 
     priors = (_FALSE_POSITIVE, _FALSE_NEGATIVE, _OFFSET, _SLOPE, _SECOND_SLOPE)[
         : 3 + len(covariates)
     ]
-    values, usual, lowest, highest = np.repeat(
-        [(each.start, each.usual, *each.bounds) for each in priors], attributes, axis=0
+    values, centre, lowest, highest = np.repeat(
+        [(each.start, each.centre, *each.bounds) for each in priors], attributes, axis=0
     ).T
     if rates_of:
         rates = slice(2 * attributes)
@@ -99,12 +99,12 @@ def fit_noise(covariates: Floats, labels: Labels, rates_of: NoiseModel | None = 
 
     def cost(values: Floats) -> float:
         loss = np.nansum(model(values).losses(covariates, labels), dtype=np.float64)
-        return float(loss + (values - usual) @ prior @ (values - usual) / 2)
+        return float(loss + (values - centre) @ prior @ (values - centre) / 2)
 
     best = cost(values)
     for _ in range(_MAX_STEPS):
         gradient, information = _gradient_and_information(model(values), covariates, labels)
-        gradient = gradient + prior @ (values - usual)
+        gradient = gradient + prior @ (values - centre)
         free = np.where(gradient > 0, values > lowest, values < highest)
         step = np.zeros_like(values)
         step[free] = np.linalg.solve((information + prior)[free][:, free], gradient[free])

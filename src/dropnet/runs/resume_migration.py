@@ -1,0 +1,102 @@
+"""Lets a run that began in format 1 or 2 go on. Each step may be repeated after a kill."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+from dropnet.data import cache
+from dropnet.distillation.teacher import SoftTargets
+from dropnet.runs import run_folder
+from dropnet.runs.inputs import Inputs
+from dropnet.runs.migration import FORMAT_VERSION, with_defaults_of
+from dropnet.runs.plan import plan
+from dropnet.runs.run_folder import CHECKPOINT_FILE, RUN_FILE, TEACHER_FOLDER, Run
+from dropnet.scoring.calibration import logit, positive_rates
+from dropnet.train.checkpoint import DAMAGED_ADVICE, loaded, save_tensors
+from dropnet.train.recipe import Recipe
+from dropnet.train.views import plain_views
+
+# The first prefix that fits a key of a checkpoint renames it.
+_FORMAT_1_PREFIXES = {
+    "learner.guess.": "loss.distillation.projection.",
+    "learner.learner.importance.": "loss.labels.criterion.importance.",
+    "learner.learner.": None,  # These repeat learner.network.
+    "learner.importance.": "loss.labels.criterion.importance.",
+    "learner.network.": "network.",
+    "learner.": "network.",
+    "average.": "ema.",
+    "kept.": "kept.",
+    "objective.": "loss.labels.criterion.",
+    "tallies.testimony": "loss.labels.log_ratios",
+    "tallies.lowest_losses": "lowest_losses",
+    "tallies.kept_epoch": "kept_epoch",
+    "tallies.": "loss.labels.",
+}
+_FORMAT_2_KEYS = {
+    f"loss.labels.{name}": f"loss.labels.statistics.{name}"
+    for name in ("log_odds", "best_log_odds", "times_dropped", "epoch_loss", "epoch_counts")
+}
+
+
+def plan_like(earlier: Run, recipe: Recipe, inputs: Inputs) -> Run:
+    """Plans a run as the format of `earlier` did, so that the two compare."""
+    given = with_defaults_of(earlier.first_format, recipe, earlier.input_size)
+    if earlier.first_format > 1:
+        return plan(given, inputs)
+    # Format 1 kept no old attributes, had no `is_crop`, and did not hash the images.
+    backbone = earlier.recipe.backbone if given.start_from else given.backbone
+    run = plan(replace(given, start_from="", backbone=backbone), inputs.without_negatives())
+    recipe = replace(run.recipe, start_from=given.start_from)
+    return replace(run, recipe=recipe, others_sha256=earlier.others_sha256, images_sha256="")
+
+
+def migrate_unfinished(folder: Path, run: Run, inputs: Inputs) -> None:
+    """Rewrites the checkpoint and what the teacher has left in today's format."""
+    if run.first_format == FORMAT_VERSION:
+        return
+    if (checkpoint := folder / CHECKPOINT_FILE).exists():
+        with loaded(checkpoint, DAMAGED_ADVICE) as saved:
+            saved = saved if "modules" in saved else _from_format_1(saved)
+            modules = {_FORMAT_2_KEYS.get(k, k): tensor for k, tensor in saved["modules"].items()}
+        save_tensors(saved | {"modules": modules}, checkpoint)
+    if run.first_format == 1:
+        cache.remove_cache(folder)
+        _adopt_teacher(folder, run, inputs)
+
+
+def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:
+    modules = {}
+    for part in ("learner", "average", "kept", "objective", "tallies"):
+        for name, tensor in old[part].items():
+            key = f"{part}.{name}"
+            prefix = next(prefix for prefix in _FORMAT_1_PREFIXES if key.startswith(prefix))
+            if new_prefix := _FORMAT_1_PREFIXES[prefix]:
+                modules[new_prefix + key.removeprefix(prefix)] = tensor
+    # Format 1 did not store the best epoch, and the kept one is the nearest to it.
+    modules |= {f"best.{name}": tensor for name, tensor in old["kept"].items()}
+    modules["loss.labels.best_log_odds"] = modules["loss.labels.log_odds"]
+    modules["best_epoch"] = modules["last_good_epoch"] = modules["kept_epoch"]
+    progress = {name: old[name] for name in ("step", "history")}
+    return progress | {"modules": modules, "optimiser": old["optimiser"]["state"]}
+
+
+def _adopt_teacher(folder: Path, run: Run, inputs: Inputs) -> None:
+    """Format 1 stored a finished teacher's outputs, or a killed one's checkpoint alone.
+
+    Of several, any may be another teacher's, so it is then trained again.
+    """
+    outputs = [*folder.glob(f"{TEACHER_FOLDER}/*.npz")]
+    killed = [file.parent for file in folder.glob(f"{TEACHER_FOLDER}/*/{CHECKPOINT_FILE}")]
+    if len(outputs) == 1:
+        with np.load(outputs[0]) as arrays:  # for each crop as it is
+            logits, features = (torch.from_numpy(arrays[key]) for key in ("leanings", "features"))
+        rows, columns = map(torch.arange, logits.shape)
+        centres = logit(positive_rates(inputs.training.labels_for(run.vocabulary.attributes)))
+        targets = plain_views(rows), columns, torch.from_numpy(centres).float(), logits, features
+        SoftTargets(*targets).save(run_folder.targets_file(folder, "distillation"))
+    elif run.recipe.teacher and len(killed) == 1 and not (killed[0] / RUN_FILE).exists():
+        teacher = plan(run.recipe.teacher, inputs.labelled())
+        run_folder.write_run(killed[0], replace(teacher, first_format=1, images_sha256=""))
