@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from dropnet.train.scores import _equal_error_threshold
 from scipy.special import expit
 from scipy.stats import norm
 
+from dropnet.scoring.calibration import _equal_error_threshold
 from dropnet.train.validation import clearly_worse
 
 
