@@ -1,3 +1,4 @@
+import struct
 from fractions import Fraction
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,7 +21,7 @@ from support import PEOPLE
 from dropnet.formats.box_files import read_boxes
 from dropnet.images.walk import ImageWalk
 from dropnet.record_crops import crop_of
-from dropnet.scenes.video import Video, frame_at
+from dropnet.scenes.video import Video, _Clock, frame_at
 from dropnet.tagging.given_boxes import GivenBoxes
 
 
@@ -266,3 +267,53 @@ def test_frames_that_ffmpeg_drops_in_silence_are_noticed(name, codec):
 def test_a_wmv_of_variable_rate_has_lost_nothing():
     write_noise("a.wmv", "wmv2", times=[n for n in range(100) if n % 7 not in (2, 4, 5)])
     assert outcome("a.wmv") == (58, None)
+
+
+def test_a_recorders_pause_is_no_damage_in_mpeg_ts():
+    write_noise("a.ts", "mpeg2video", times=[*range(50), *range(500, 550)])
+    assert outcome("a.ts") == (100, None)
+
+
+@pytest.mark.parametrize("name", ["a.ts", "a.m2ts"])
+def test_mpeg_ts_that_is_cut_between_two_frames_is_noticed(name):
+    write_noise(name, "libx264")
+    assert outcome(name) == (100, None)
+    with av.open(name) as file:
+        start = [packet.pos for packet in file.demux()][50]
+    Path(name).write_bytes(Path(name).read_bytes()[: start + 9])
+    assert outcome(name)[1] == "damaged_video"
+
+
+def test_frames_without_a_stamp_keep_the_recordings_pace():
+    # Small frames share one of MPEG's packets, and so one stamp.
+    write_video("a.mpg", [frame((n, 9, RED)) for n in range(40)], 10, "libx265", "yuv420p")
+    with av.open("a.mpg") as file:
+        assert None in [picture.pts for picture in file.decode()]
+    assert [read.time for read in Video("a.mpg")][-1] == pytest.approx(3.9, abs=0.21)
+
+
+def test_stamps_overrule_a_wrong_frame_rate():
+    clock = _Clock()
+    times = [clock.time_of(None if n % 5 else n / 10, 0.2) for n in range(400)]
+    assert times == sorted(set(times))
+    assert times == pytest.approx([n / 10 for n in range(400)], abs=0.41)
+
+
+def test_a_dahua_recording_is_found_in_a_folder_and_read():
+    def without_reordering(stream):
+        stream.options = {"bf": "0"}
+
+    frames = [frame((6 * n, 9, RED)) for n in range(20)]
+    write_video("a.h264", frames, 10, "libx264", "yuv420p", without_reordering)
+    Path("in").mkdir()
+    with av.open("a.h264") as source, Path("in/a.dav").open("wb") as file:
+        for n, packet in enumerate(packet for packet in source.demux() if packet.size):
+            kind, size = 0xFD if packet.is_keyframe else 0xFC, packet.size + 40
+            date = 0x6142C000 + n // 10
+            file.write(struct.pack("<4sB3xIIIHBx", b"DHAV", kind, n, size, date, 100 * n, 8))
+            file.write(bytes([0x80, 0, 32, 20, 0x81, 0, 8, 10]))  # its size, H.264 and its rate
+            file.write(bytes(packet) + struct.pack("<4sI", b"dhav", size))
+    (path,) = ImageWalk([Path("in")], videos=True)
+    video = Video(path)
+    assert ([read.time for read in video], video.error) == ([n / 10 for n in range(20)], None)
+    assert frame_at(path, 15, 1.4)[20, 100] == pytest.approx(RED, abs=9)

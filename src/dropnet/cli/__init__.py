@@ -33,6 +33,7 @@ from dropnet.cli.tag import tag
 from dropnet.cli.train import train
 from dropnet.errors import CheckFailed, DropnetError
 from dropnet.files import NO_ROOM, PARTIAL_SUFFIX
+from dropnet.scenes.addresses import without_passwords
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -105,7 +106,7 @@ def _explained(error: OSError) -> str:
 def _stop(message: str, status: int) -> NoReturn:
     """Keeps its status also if the log or the results go to a full disk."""
     with suppress(OSError):
-        log(f"Error: {message}")
+        log(f"Error: {without_passwords(message, sys.argv[1:])}")
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()

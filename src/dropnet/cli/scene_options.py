@@ -1,6 +1,6 @@
 """The options of `dropnet tag` for input that is not crops, and the job that they choose."""
 
-import re
+import os
 import signal
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -13,6 +13,7 @@ from typer import Option
 
 from dropnet.cli.console import log
 from dropnet.errors import DropnetError, needs_extra
+from dropnet.scenes.addresses import is_live
 
 if TYPE_CHECKING:
     from dropnet.images.walk import ImageWalk
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from dropnet.tagging.jobs import Job
 
 _option = partial(Option, rich_help_panel="Whole pictures, video and cameras")
-_LIVE = re.compile(r"(rtsps?|https?)://.*|/dev/video\d+|camera:\d+", re.IGNORECASE | re.DOTALL)
 
 Boxes = Annotated[
     Path | None,
@@ -56,6 +56,9 @@ Fps = Annotated[
     float | None, _option(help="The most frames to look at in a second of video. Default: 10.")
 ]
 Motion = Annotated[bool, _option(help="In video, detect only where the picture has changed.")]
+Insecure = Annotated[
+    bool, _option("--insecure", help="Accept any certificate from a camera, as if it were trusted.")
+]
 Annotate = Annotated[
     Path | None,
     _option(metavar="FOLDER", help="Write pictures and videos that show the boxes and tags."),
@@ -78,6 +81,7 @@ class SceneOptions:
     pool: Pool = True
     tiles: Tiles = None
     motion: Motion = True
+    insecure: Insecure = False
 
     def __post_init__(self) -> None:
         if self.boxes and self.detect:
@@ -107,7 +111,7 @@ class SceneOptions:
         return self._given(tagger, files, self.boxes) if self.boxes else WholeImages(tagger, files)
 
     def is_live(self, paths: Sequence[str]) -> bool:
-        return any(map(_LIVE.fullmatch, paths))
+        return any(map(is_live, paths))
 
     def tag_live(
         self,
@@ -129,7 +133,8 @@ class SceneOptions:
 
         with ExitStack() as stack:
             write = stack.enter_context(live.appending(output)) if output else show
-            frames = live.LiveFrames(paths[0], fps := self.fps or USUAL_FPS)
+            fps = self.fps or USUAL_FPS
+            frames = live.LiveFrames(paths[0], fps, insecure=self.insecure)
             tagger = VideoTagger(self._models(taggers), frames.name, fps, motion=self.motion)
             for number in (signal.SIGINT, signal.SIGTERM):
                 stack.callback(signal.signal, number, signal.signal(number, frames.stop))
@@ -137,6 +142,8 @@ class SceneOptions:
             for results in filter(None, live.tag_live(frames, tagger)):
                 write(results)
         log(f"Looked at {frames.taken:,} of {frames.received:,} frames.")
+        if not frames.has_closed(timeout=1):
+            os._exit(0)  # All is written, and FFmpeg's wait for a camera cannot be interrupted.
 
     def _models(self, taggers: Sequence["Tagger"]) -> "Models":
         from dropnet.scenes.scene import Models, scene_taggers

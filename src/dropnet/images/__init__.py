@@ -34,7 +34,7 @@ SUFFIXES = frozenset(
 VIDEO_SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi"),
     *(".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".flv", ".wmv", ".asf"),
-    *(".h264", ".264", ".h265", ".265", ".hevc", ".vob", ".ogv", ".mxf"),
+    *(".h264", ".264", ".h265", ".265", ".hevc", ".vob", ".ogv", ".mxf", ".dav"),
 )
 # Pillow knows more formats, and hands some of them to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM")

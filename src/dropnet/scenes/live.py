@@ -1,49 +1,52 @@
 """Tags a camera or a network stream for as long as it runs."""
 
+import errno
 import logging
+import mmap
 import os
-import re
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import dropwhile
 from pathlib import Path
-from typing import cast
+from typing import Any, BinaryIO, cast
 
 import av
+import certifi
 import cv2
+import msgspec
+from av.container import InputContainer
 
 from dropnet.arrays import Pixels
 from dropnet.errors import DropnetError
 from dropnet.files import journal_path, writing
 from dropnet.results import Result, json_lines
+from dropnet.scenes.addresses import is_camera, public_name, with_password
 from dropnet.scenes.rendering import Renderer
 from dropnet.scenes.video import Frame, best_stream, packets
 from dropnet.scenes.video_tagger import VideoTagger
 
-# No playlists: they would have FFmpeg open addresses that the user did not name.
+# No playlists and no SDP files: they would have FFmpeg open addresses that the user did not name.
 _OPTIONS = {
-    "format_whitelist": "rtsp,sdp,rtp,mpjpeg,mjpeg,mpegts,flv,matroska,mov,h264,hevc",
-    "protocol_whitelist": "rtsp,rtsps,rtp,http,https,tcp,tls",
-    "rtsp_transport": "tcp",  # UDP loses packets, which smears the picture.
+    "format_whitelist": "rtsp,mpjpeg,mjpeg,jpeg_pipe,mpegts,flv,matroska,mov,h264,hevc",
+    "protocol_whitelist": "rtsp,rtsps,rtp,udp,http,https,httpproxy,tcp,tls",
     "analyzeduration": "500000",  # microseconds
-    "fflags": "nobuffer",  # The frames that FFmpeg reads to learn the format are stale by then.
 }
-_TIMEOUT = 10.0  # seconds without data
+_TIMEOUT = 10.0  # seconds without a picture
+_KEY_FRAME_TIMEOUT = 60.0  # Some cameras send few key frames, and the first picture needs one.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 5.0  # before a new try to connect
-_SECRET = re.compile(r"(?<=[/?&;_])(pass\w*|pwd|token|secret|key|auth\w*)=[^&;/]*", re.IGNORECASE)
+# A camera without TCP answers with status 461, or with UDP all the same.
+_TCP_REFUSED = (errno.EPROTONOSUPPORT, av.error.tag_to_code(b"INDA"))
+_CERTIFICATE_ADVICE = (
+    "TLS failed, as it does if the certificate is self-signed, expired or for another name. Set "
+    "SSL_CERT_FILE to a certificate that you trust, or add --insecure to trust whoever answers"
+)
+_RECORD_START = b'{"source":'
 _log = logging.getLogger("dropnet")
 
-
-def public_name(address: str) -> str:
-    """The address without the parts that may hold a password."""
-    scheme, slashes, rest = address.partition("://")
-    if not slashes:
-        return address
-    # A password may hold any of @ ? # and /, so all goes up to the last @ before the query.
-    before_query = re.split(r"\?[\w.-]+=(?![^/]*@[^&]*/)", _SECRET.sub(r"\1=***", rest))[0]
-    return f"{scheme}://" + re.split("[?#]", before_query.rpartition("@")[2])[0]
+_Pictures = Iterator[tuple[av.VideoFrame, Renderer]]
 
 
 class LiveFrames:
@@ -53,9 +56,11 @@ class LiveFrames:
     first connection fails, it raises `DropnetError`. A frame's time is its arrival's Unix time.
     """
 
-    def __init__(self, address: str, fps: float) -> None:
+    def __init__(self, address: str, fps: float, *, insecure: bool = False) -> None:
         self.name = public_name(address)
-        self._address, self._step = address, 1 / fps
+        self._address, self._step, self._verifies = with_password(address), 1 / fps, not insecure
+        # No daemon: a thread that is inside FFmpeg as Python exits can crash the process.
+        self._reader = threading.Thread(target=self._read, name="dropnet-live")
         self._changed = threading.Condition()
         self._newest: Frame | None = None
         self._is_lost = False
@@ -67,8 +72,15 @@ class LiveFrames:
         """Ends the frames. It can be a signal's handler."""
         self._stopped = True
 
+    def has_closed(self, timeout: float) -> bool:
+        """Waits for the reader to end after `stop`. A silent camera holds it until its time-out."""
+        self._reader.join(timeout)
+        return not self._reader.is_alive()
+
     def __iter__(self) -> Iterator[Frame | None]:
-        threading.Thread(target=self._read, name="dropnet-live", daemon=True).start()
+        if sys.platform == "darwin" and is_camera(self._address):
+            _open_camera(self._address).release()  # Only the main thread can ask for permission.
+        self._reader.start()
         due = time.monotonic()
         try:
             while not self._stopped:
@@ -100,11 +112,11 @@ class LiveFrames:
     def _read_and_reconnect(self) -> None:
         epoch = time.time() - time.monotonic()  # Times never go back, even if the clock is set.
         pause = _FIRST_PAUSE
-        while not self._stopped:
+        while self._is_wanted():
             before, cause = self.received, "it has ended"
             try:
-                for picture, renderer in _pictures(self._address):
-                    if self._stopped:
+                for picture, renderer in self._pictures():
+                    if not self._is_wanted():
                         return
                     if self.received == before and before:
                         _log.warning("%s is back.", self.name)
@@ -114,10 +126,12 @@ class LiveFrames:
                         self._newest = Frame(self.received, arrival, 0, picture, renderer)
                         self._changed.notify()
             except av.ExitError:
-                cause = f"nothing has come for {_TIMEOUT:g} seconds"
+                cause = "no picture has come in time"
             except (av.FFmpegError, OSError, ValueError) as error:
                 # FFmpeg's whole message would quote the address, and with it the password.
                 cause = str(error.strerror if isinstance(error, av.FFmpegError) else error)
+            if self._stopped:
+                return
             if not self.received:
                 raise DropnetError(f"{self.name} gives no video: {cause}.")
             if self.received > before:
@@ -128,6 +142,15 @@ class LiveFrames:
                     self._changed.notify()
             time.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def _is_wanted(self) -> bool:
+        """Python waits for the reader as it exits, also if nobody has called `stop`."""
+        return not self._stopped and threading.main_thread().is_alive()
+
+    def _pictures(self) -> _Pictures:
+        if is_camera(self._address):
+            return _from_camera(self._address)
+        return _from_stream(self._address, self._verifies)
 
 
 def tag_live(frames: Iterable[Frame | None], tagger: VideoTagger) -> Iterator[list[Result]]:
@@ -151,44 +174,96 @@ def appending(output: str | Path) -> Iterator[Callable[[list[Result]], None]]:
     if journal_path(path).exists():
         raise DropnetError(f"{path} holds the results of a job on files. Choose another output.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    with writing(path), path.open("a+b") as file:
-        if file.tell():
-            file.seek(-1, os.SEEK_END)
-            file.write(b"" if file.read(1) == b"\n" else b"\n")  # after a line that was cut off
+    with writing(path), path.open("a+b", buffering=0) as file:
+        _end_with_whole_line(file)
 
         def write(results: list[Result]) -> None:
-            file.write(json_lines(results))
-            file.flush()
+            lines = json_lines(results)
+            try:
+                while lines:
+                    lines = lines[file.write(lines) :]
+            except OSError:
+                _end_with_whole_line(file)
+                raise
 
         yield write
 
 
-def _pictures(address: str) -> Iterator[tuple[av.VideoFrame, Renderer]]:
-    return _from_stream(address) if "://" in address else _from_camera(address)
+def _end_with_whole_line(file: BinaryIO) -> None:
+    """Removes a record that a full disk or a kill has cut off. Any other last line is kept."""
+    if not file.seek(0, os.SEEK_END):
+        return
+    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        start = content.rfind(b"\n") + 1
+        last = content[start:].rstrip(b"\0")  # as a power cut leaves them
+    try:
+        msgspec.json.decode(last, type=msgspec.Raw)
+    except msgspec.DecodeError:
+        if _RECORD_START.startswith(last[: len(_RECORD_START)]):
+            if start < file.tell():
+                file.truncate(start)
+            return
+    file.write(b"\n")
 
 
-def _from_stream(address: str) -> Iterator[tuple[av.VideoFrame, Renderer]]:
-    scheme, _, rest = address.partition("://")
-    url = f"{scheme.lower()}://{rest}"
-    with av.open(
-        url, container_options=_OPTIONS, timeout=_TIMEOUT, metadata_errors="replace"
-    ) as container:
+def _from_stream(address: str, verifies: bool) -> _Pictures:
+    with _connected(address, verifies) as container:
+        if container.format.name == "jpeg_pipe" and container.size:
+            raise ValueError("it is one picture. Give the address of the camera's stream")
         if container.duration and container.format.name != "rtsp":
             raise ValueError("it is a recording, and not live. Download it, and tag the file")
         stream = best_stream(container)
         renderer = Renderer(stream.sample_aspect_ratio)
-        from_key_frame = dropwhile(lambda packet: not packet.is_keyframe, container.demux(stream))
-        for packet in packets(from_key_frame):
+        deadline = time.monotonic() + _KEY_FRAME_TIMEOUT
+
+        def own_packets() -> Iterator[Any]:
+            for packet in container.demux():  # PyAV's time-out starts again with sound too.
+                if time.monotonic() > deadline:
+                    raise ValueError("no picture has come in time")
+                if packet.stream is stream:
+                    yield packet
+
+        for packet in packets(dropwhile(lambda packet: not packet.is_keyframe, own_packets())):
             with suppress(av.FFmpegError):  # The stream goes on after a damaged frame.
                 for picture in stream.decode(packet):
                     renderer.check(picture)
                     yield picture, renderer
+                    deadline = time.monotonic() + _TIMEOUT
 
 
-def _from_camera(address: str) -> Iterator[tuple[av.VideoFrame, Renderer]]:
+def _connected(address: str, verifies: bool) -> InputContainer:
+    scheme, _, rest = address.partition("://")
+    scheme = scheme.lower()
+    # PyAV's wheels look for the authorities' certificates where only Red Hat keeps them.
+    trusted = os.environ.get("SSL_CERT_FILE") or certifi.where()
+
+    def connect(transport: str) -> InputContainer:
+        own = {"rtsp_transport": transport, "tls_verify": str(int(verifies)), "ca_file": trusted}
+        return av.open(
+            f"{scheme}://{rest}",
+            container_options=_OPTIONS | own,
+            timeout=_TIMEOUT,
+            metadata_errors="replace",
+        )
+
+    try:
+        return connect("tcp")  # UDP loses packets, which smears the picture.
+    except av.FFmpegError as error:
+        if scheme == "rtsp" and error.errno in _TCP_REFUSED:
+            return connect("udp")
+        if verifies and scheme in ("rtsps", "https") and error.errno == errno.EIO:
+            raise ValueError(_CERTIFICATE_ADVICE) from None
+        raise
+
+
+def _open_camera(address: str) -> cv2.VideoCapture:
     """Through OpenCV, since PyAV's wheels do not open cameras on every system."""
-    number = address.removeprefix("camera:")
-    camera, renderer = cv2.VideoCapture(int(number) if number.isdecimal() else address), Renderer()
+    number = address.lower().removeprefix("camera:")
+    return cv2.VideoCapture(int(number) if number.isdecimal() else address)
+
+
+def _from_camera(address: str) -> _Pictures:
+    camera, renderer = _open_camera(address), Renderer()
     try:
         while (read := camera.read())[0]:
             yield av.VideoFrame.from_ndarray(cast(Pixels, read[1]), format="bgr24"), renderer

@@ -1,5 +1,6 @@
 """Reads a video file's frames, and notices when some are damaged or missing."""
 
+import math
 import struct
 import uuid
 from collections.abc import Iterable, Iterator
@@ -18,12 +19,13 @@ from dropnet.images import MAX_PIXELS
 from dropnet.scenes.rendering import Renderer
 
 # FFmpeg also knows playlists, which would have it open other files and URLs.
-_CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,h264,hevc"
+_CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,dhav,h264,hevc"
 _USUAL_RATE = 25
 _MISSING_SECONDS = 1
 _SEEK_LEAD = 1  # seconds. A frame may be stored after the key frame that is shown after it.
 _MOST_GAPS = 0.1  # With gaps after more of its frames, a video has a variable rate.
 _PIPED_AVI_FRAMES = 2**30  # what a writer states if it cannot go back to the header
+_TS_PACKET_SIZES = (188, 192, 204)
 _ASF_FILE_PROPERTIES = uuid.UUID("8cabdca1-a947-11cf-8ee4-00c00c205365").bytes_le
 
 
@@ -41,6 +43,21 @@ class Frame:
 
     def stored_size(self) -> tuple[int, int]:
         return self._renderer.stored_size(self._decoded)
+
+
+class _Clock:
+    """Gives the frames rising times. Their stamps rule, and durations fill in between them."""
+
+    def __init__(self) -> None:
+        self._last = self._last_stamped = -math.inf
+        self._due = 0.0
+
+    def time_of(self, stamp: float | None, duration: float) -> float:
+        # Stamps go back where recordings were joined.
+        time = max(stamp, 0) if stamp is not None and stamp > self._last_stamped else self._due
+        self._last_stamped = self._last_stamped if stamp is None else time
+        self._last, self._due = max(time, self._last + 0.001), time + duration
+        return self._last
 
 
 class _Gaps:
@@ -68,6 +85,7 @@ class Video:
     def __init__(self, path: str) -> None:
         self._path = path
         self._end = 0.0  # the last time in any of the file's streams
+        self._has_broken_packet = False
         self.error: ImageError | None = None
 
     def __iter__(self) -> Iterator[Frame]:
@@ -87,8 +105,7 @@ class Video:
     def _frames(self, container: InputContainer, stream: av.VideoStream) -> Iterator[Frame]:
         step, length = 1 / float(stream.guessed_rate or _USUAL_RATE), _stated_length(stream)
         renderer = Renderer(stream.sample_aspect_ratio)
-        number, time, due = 0, -step, 0.0
-        gaps = _Gaps(step)
+        number, due, clock, gaps = 0, 0.0, _Clock(), _Gaps(step)
         for packet in packets(self._own_packets(container, stream)):
             try:
                 decoded = stream.decode(packet)
@@ -98,21 +115,21 @@ class Video:
             for picture in decoded:
                 renderer.check(picture)
                 stated = _time_of(picture, stream)
-                time = stated if stated is not None and stated > time else time + step
-                duration = max(float(picture.duration * (stream.time_base or 0)), step)
-                number, due = number + 1, time + duration
-                gaps.add(number, stated, duration)
+                duration = float(picture.duration * (stream.time_base or 0))
+                time = clock.time_of(stated, duration or step)
+                number, due = number + 1, time + max(duration, step)
+                gaps.add(number, stated, max(duration, step))
                 if picture.is_corrupt:
                     self._damaged(f"A part of frame {number:,} is damaged.")
                 progress = min(time / length, 0.999) if length else 0
                 yield Frame(number, round(time, 3), progress, picture, renderer)
-        if _drops_in_silence(stream) and 0 < gaps.count <= max(_MOST_GAPS * number, 1):
+        if self._may_have_lost_frames(stream) and 0 < gaps.count <= max(_MOST_GAPS * number, 1):
             self._damaged(f"Frames are missing before frame {gaps.first:,}.")
         # Most containers state only the length of their longest stream, which may be the sound.
         end = due if container.format.name.startswith(("mov", "avi")) else max(due, self._end)
         if end < length - _MISSING_SECONDS - step:
             self._damaged(f"It is cut off after {due:.1f} of its {length:.1f} seconds.")
-        elif container.format.name == "asf" and _is_cut_asf(Path(self._path)):
+        elif _ends_early(container.format.name, Path(self._path)):
             self._damaged(f"It is cut off after {due:.1f} seconds.")
 
     def _own_packets(self, container: InputContainer, stream: av.VideoStream) -> Iterator[Any]:
@@ -121,7 +138,15 @@ class Video:
                 end = (packet.pts + (packet.duration or 0)) * float(packet.time_base)
                 self._end = max(self._end, end)
             if packet.stream is stream:
+                self._has_broken_packet |= packet.is_corrupt
                 yield packet
+
+    def _may_have_lost_frames(self, stream: av.VideoStream) -> bool:
+        """Whether a gap in the times can be frames that FFmpeg skipped, and not just a pause."""
+        container, codec = stream.container.format.name, stream.codec_context.name
+        if container == "mpegts":  # Its packets are numbered, so a loss shows.
+            return self._has_broken_packet
+        return container == "asf" or (container == "mpeg" and codec in ("mpeg1video", "mpeg2video"))
 
     def _damaged(self, message: str) -> None:
         self.error = self.error or ImageError("damaged_video", message)
@@ -185,18 +210,12 @@ def _opened(path: str) -> Iterator[tuple[InputContainer, av.VideoStream]]:
 def _has_true_times(stream: av.VideoStream) -> bool:
     """Whether a seek can go by the frames' times.
 
-    In MPEG's streams the clock starts again wherever recordings were joined. AVI stores no times,
-    so FFmpeg's are wrong where frames are stored out of order. A bare stream has none.
+    In MPEG's and Dahua's streams the clock jumps wherever recordings were joined. AVI stores no
+    times, so FFmpeg's are wrong where frames are stored out of order. A bare stream has none.
     """
     name = stream.container.format.name
     is_reordered_avi = name == "avi" and stream.has_b_frames
-    return name not in ("mpeg", "mpegts", "h264", "hevc") and not is_reordered_avi
-
-
-def _drops_in_silence(stream: av.VideoStream) -> bool:
-    """Whether FFmpeg skips this kind's damaged frames, so that only a gap in the times shows it."""
-    is_mpeg = stream.codec_context.name in ("mpeg1video", "mpeg2video")
-    return is_mpeg or stream.container.format.name == "asf"
+    return name not in ("mpeg", "mpegts", "dhav", "h264", "hevc") and not is_reordered_avi
 
 
 def _time_of(picture: av.VideoFrame, stream: av.VideoStream) -> float | None:
@@ -213,6 +232,13 @@ def _stated_length(stream: av.VideoStream) -> float:
     if stream.duration:
         return float(stream.duration * unit)
     return (getattr(stream.container, "duration", None) or 0) / float(av.time_base)
+
+
+def _ends_early(container: str, path: Path) -> bool:
+    """Looks for a cut in the kinds of file for which FFmpeg reports none."""
+    if container == "mpegts":
+        return all(path.stat().st_size % size for size in _TS_PACKET_SIZES)
+    return container == "asf" and _is_cut_asf(path)
 
 
 def _is_cut_asf(path: Path) -> bool:
