@@ -94,7 +94,11 @@ LOGITS = rows(300, 80, [np.log(4) + 20], [0, 22]) - 20
 LAYOUTS = {
     "YOLOv8": {"out": rows(1344, 84, (*PADDED, 0.8), (*BICYCLE, 0, 0.9)).swapaxes(1, 2)},
     "YOLOv5": {"out": rows(4032, 85, (*PADDED, 0.8, 1), (*BICYCLE, 1, 0, 0.9))},
-    "decoded YOLOX": {"out": rows(1344, 85, (*PADDED, 0.8, 1), (*BICYCLE, 1, 0, 0.9))},
+    "transposed YOLOv8": {"out": rows(1344, 84, (*PADDED, 0.8), (*BICYCLE, 0, 0.9))},
+    "YOLOv7 end to end": {
+        "out": rows(2, 7, (0, 125, 48, 175, 144, 0, 0.8), (0, 9, 9, 50, 50, 1, 0.9))[0]
+    },
+    "YOLOv6": {"out": rows(1344, 85, (*PADDED, 0.8, 1), (*BICYCLE, 1, 0, 0.9))},
     "end to end": {"out": rows(300, 6, (125, 48, 175, 144, 0.8, 0), (9, 9, 50, 50, 0.9, 1))},
     "older Ultralytics RT-DETR": {"out": rows(300, 84, (*SHARES, 0.8), (*BICYCLE_SHARES, 0, 0.9))},
     "newer Ultralytics RT-DETR": {
@@ -119,12 +123,80 @@ def test_each_layout_gives_the_person_in_the_photos_pixels(layout, photo):
     assert found.confidence == pytest.approx([0.8], abs=1e-4)
 
 
+# The person and the face in the test picture, each as a centre and a size in shares of it.
+KNOWN_PERSON, KNOWN_FACE = np.array([[62, 157, 76, 214], [272, 271, 91, 113]]) / 384
+KNOWN_CORNERS = 16, 33, 67, 176  # the person's, in the input
+
+
+def hugging_face(box, classes, own):
+    logits = np.full((1, 300, classes), -20, np.float32)
+    logits[0, 0, own] = 3
+    return {"logits": logits, "pred_boxes": rows(300, 4, box)}
+
+
+@pytest.mark.parametrize(
+    ("subject", "outputs"),
+    [
+        ("person", hugging_face(KNOWN_PERSON, 91, 1)),
+        ("person", hugging_face(KNOWN_PERSON, 366, 1)),
+        ("person", {"out": rows(300, 6, (*KNOWN_CORNERS, 0.9, 1), (9, 9, 50, 50, 0.9, 0))}),
+        ("face", hugging_face(KNOWN_FACE, 1, 0)),
+        ("face", {"out": rows(300, 6, (*KNOWN_FACE, 0.9, 0))}),
+    ],
+)
+def test_the_known_picture_shows_which_class_is_the_subject(subject, outputs):
+    found = open_detector(subject, graph_of(outputs)).network(np.zeros((384, 384, 3), "u1"), 0.5)
+    box = {"person": [24, 50, 100, 264], "face": [227, 215, 318, 328]}[subject]
+    assert found.xyxy.tolist() == [pytest.approx(box, abs=1)]
+
+
+@pytest.mark.parametrize(
+    ("subject", "outputs"),
+    [
+        ("person", hugging_face(KNOWN_PERSON, 20, 14)),  # Pascal VOC's classes, without names
+        ("person", hugging_face(KNOWN_FACE, 1, 0)),
+        ("face", {"out": rows(300, 6, (*KNOWN_PERSON, 0.9, 0), (*KNOWN_FACE, 0.9, 0))}),
+        ("person", {"out": rows(4032, 85, (*KNOWN_CORNERS, 1, 1))}),  # corners for a centre
+        ("person", {"out": rows(4032, 85, (*KNOWN_PERSON, 1, 1))}),  # shares for pixels
+        ("person", {"out": rows(4032, 85, *[(20 * n, 99, 15, 40, 1, 1) for n in range(12)])}),
+    ],
+)
+def test_a_file_that_does_not_find_the_known_subject_is_refused(subject, outputs):
+    with pytest.raises(DropnetError, match=f"does not find the {subject}"):
+        open_detector(subject, graph_of(outputs))
+
+
+def test_the_original_detr_is_refused_by_name():
+    with pytest.raises(DropnetError, match="original DETR"):
+        open_detector("person", graph_of(hugging_face(KNOWN_PERSON, 92, 1)))
+
+
+def test_a_decoded_yolox_gets_pixels_up_to_255(yolox, photo):
+    """It has YOLOv6's shape, and finds nobody in YOLOv6's input."""
+    model = onnx.load(yolox)
+    (places,) = (tensor for tensor in model.graph.initializer if tensor.name == "rows")
+    decoded = onnx.numpy_helper.to_array(places).copy()
+    decoded[0, :, :4] = [(x, y, 50, 140) for y in range(16, 256, 32) for x in range(16, 256, 32)]
+    places.CopyFrom(onnx.numpy_helper.from_array(decoded, "rows"))
+    onnx.save(model, "decoded.onnx")
+    found = open_detector("person", "decoded.onnx").network(photo, 0.5)
+    assert sorted(found.xyxy.round().tolist()) == [[46, 84, 146, 364], [366, 20, 466, 300]]
+
+
+def test_weights_beside_the_graph_are_loaded_and_hashed(yolox, photo):
+    Path("own").mkdir()
+    onnx.save(onnx.load(yolox), "own/a.onnx", save_as_external_data=True, location="a.onnx.data")
+    detector = open_detector("person", "own")
+    assert len(detector.network(photo, 0.5).xyxy) == 2
+    assert detector.sha256 != sha256(Path("own/a.onnx").read_bytes())
+
+
 def test_a_files_class_names_choose_the_subject_and_its_metadata_the_size(photo):
     inputs = {"images": (onnx.TensorProto.FLOAT16, [1, 3, "height", "width"])}
-    metadata = {"names": "{0: 'helmet', 1: 'Face'}", "imgsz": "[256, 256]"}
+    metadata = {"names": "{0: 'helmet', 1: 'Human face'}", "imgsz": "[256, 256]"}
     file = graph_of(LAYOUTS["YOLOv8"], inputs, metadata)
     assert open_detector("face", file).network(photo, 0.5).xyxy.tolist() == [[40, 40, 80, 80]]
-    with pytest.raises(DropnetError, match="its classes are helmet, Face"):
+    with pytest.raises(DropnetError, match="its classes are helmet, Human face"):
         open_detector("person", file)
 
 
@@ -172,7 +244,7 @@ def test_yunets_cells_become_boxes(photo):
     cell = 3 * 32 + 5  # in row 3 and column 5
     outputs["cls_16"][0, cell], outputs["obj_16"][0, cell] = 0.81, 1
     outputs["bbox_16"][0, cell] = 0.5, 0.25, np.log(2), np.log(2.5)
-    found = open_detector("face", graph_of(outputs)).network(photo, 0.7)
+    found = YuNet(Path(graph_of(outputs)).read_bytes())(photo, 0.7)
     assert found.xyxy == pytest.approx(np.array([[72, 32, 104, 72]]))
     assert found.confidence == pytest.approx([0.9])
 

@@ -71,7 +71,7 @@ def test_an_address_may_have_spaces_around_it():
     assert not is_live("photos/rtsp.jpg")
 
 
-JPEG = cv2.imencode(".jpg", frame((9, 9, RED)))[1].tobytes()
+JPEG = cv2.imencode(".jpg", frame((9, 9, RED))[..., ::-1])[1].tobytes()
 
 
 def bare_jpegs():
@@ -149,9 +149,9 @@ def test_nothing_is_sent_to_a_camera_with_a_wrong_certificate(scheme, name, trus
 
 def test_a_self_signed_camera_is_read_if_it_is_trusted_or_with_the_switch(monkeypatch):
     with http_camera("image/jpeg", bare_jpegs, certificate("IP:127.0.0.1")) as url:
-        assert first_frame(url, insecure=True)[20, 20] == pytest.approx(RED, abs=5)
+        assert first_frame(url, insecure=True)[20, 20].tolist() == pytest.approx(RED, abs=5)
         monkeypatch.setenv("SSL_CERT_FILE", "camera.pem")
-        assert first_frame(url)[20, 20] == pytest.approx(RED, abs=5)
+        assert first_frame(url)[20, 20].tolist() == pytest.approx(RED, abs=5)
 
 
 def test_https_goes_through_the_environments_proxy(monkeypatch):
@@ -203,7 +203,7 @@ def test_a_camera_whose_picture_stops_is_lost_though_its_sound_goes_on(monkeypat
         with av.open(SimpleNamespace(write=written.append), "w", "mpegts") as file:
             video = file.add_stream("mpeg2video", 25, width=256, height=160, gop_size=999)
             sound = file.add_stream("mp2", 48000, layout="mono")
-            for _ in range(11):  # with one key frame, which must not be lost
+            for _ in range(20):  # with one key frame, which must not be lost
                 file.mux(video.encode(av.VideoFrame.from_ndarray(frame(), format="rgb24")))
             for count in range(3000):
                 part = av.AudioFrame.from_ndarray(np.zeros((1, 48000), np.int16), layout="mono")
@@ -219,7 +219,7 @@ def test_a_camera_whose_picture_stops_is_lost_though_its_sound_goes_on(monkeypat
     with http_camera("video/mp2t", pictures_then_sound) as url:
         frames = LiveFrames(url, 10)
         assert None in frames
-    assert (frames.received >= 10, ended.is_set()) == (True, False)
+    assert (frames.received >= 15, ended.is_set()) == (True, False)
 
 
 def test_on_macos_the_main_thread_opens_the_camera_first(monkeypatch):

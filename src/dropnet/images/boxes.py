@@ -9,7 +9,10 @@ from dropnet.errors import ImageError
 
 MAX_COORDINATE = 10**9
 # What detectors and data sets call the boxes of each subject.
-CLASS_NAMES = {"person": ("person", "pedestrian", "people", "human"), "face": ("face",)}
+CLASS_NAMES = {
+    "person": ("person", "pedestrian", "people", "human"),
+    "face": ("face", "human face"),
+}
 
 
 class Box(NamedTuple):

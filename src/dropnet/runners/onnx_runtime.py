@@ -55,7 +55,7 @@ def _one_thread() -> Any:
     return options
 
 
-def open_session(graph: bytes, device: str = "cpu") -> Any:
+def open_session(graph: bytes | Path, device: str = "cpu") -> Any:
     """An `InferenceSession` on a Tagger's device.
 
     Under `tensorrt`, it is on the same GPU if onnxruntime-gpu is installed, and else on the CPU.

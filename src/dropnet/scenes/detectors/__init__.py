@@ -1,18 +1,21 @@
 """Finds people or faces, and frames them as the attribute model's crops were framed."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from dropnet.arrays import Floats, InputSize
 from dropnet.errors import DropnetError
-from dropnet.files import sha256
 from dropnet.runners.onnx_runtime import open_session
 from dropnet.scenes.detectors.layouts import open_layout
 from dropnet.scenes.detectors.network import Network
+from dropnet.scenes.detectors.proof import proven
 from dropnet.scenes.detectors.tiles import Tiled
-from dropnet.scenes.detectors.weights import read_graph
+from dropnet.scenes.detectors.weights import NotADetector, find_file, hash_of
 from dropnet.scenes.detectors.yunet import LONGEST_SIDE, YuNet, is_yunet
+
+__all__ = ["MOST_TILES", "Detector", "Framing", "NotADetector", "open_detector"]
 
 MOST_TILES = 16
 
@@ -36,10 +39,6 @@ class Framing:
 # benchmarks/detection.py chose the framings.
 _FRAMINGS = {"person": Framing(margin=0.02), "face": Framing(margin=0.2, lift=0.05)}
 _MIN_CONFIDENCES = {"person": 0.5, "face": 0.7}
-
-
-class NotADetector(DropnetError):
-    """The file is no detector of the subject."""
 
 
 @dataclass(frozen=True)
@@ -70,29 +69,29 @@ def open_detector(
         raise DropnetError(f"--margin is a share of the box from 0 to 2, not {margin:g}.")
     if tiles is not None and not 1 <= tiles <= MOST_TILES:
         raise DropnetError(f"--tiles must be from 1 to {MOST_TILES}, not {tiles}.")
-    graph = read_graph(where, subject)
+    file = find_file(where, subject)
+    digest = hash_of(file)
     try:
-        network = _open_network(graph, subject, device, tiles)
-        network(np.zeros((64, 64, 3), np.uint8), 1)
+        network = _open_network(file, subject, device, tiles)
     except DropnetError:  # The device's fault, and not the file's.
         raise
     except Exception as error:  # ONNX Runtime's errors share no base class.
         raise NotADetector(
             f"{where or 'The default file'} is not a {subject} detector that dropnet runs (YOLOX, "
-            f"Ultralytics' YOLO, RT-DETR, or YuNet for faces): {str(error).strip()}"
+            f"YOLOv5 and later, RT-DETR, or YuNet for faces): {str(error).strip()}"
         ) from error
     framing = _FRAMINGS[subject]
     if margin is not None:  # The lift is kept within the margin, so that no chin is cut off.
         framing = Framing(margin, min(framing.lift, margin))
     least = min_confidence or _MIN_CONFIDENCES[subject]
-    return Detector(subject, network, sha256(graph), least, framing, tiles)
+    return Detector(subject, network, digest, least, framing, tiles)
 
 
-def _open_network(graph: bytes, subject: str, device: str, tiles: int | None) -> Network:
-    session = open_session(graph, device)
+def _open_network(file: Path, subject: str, device: str, tiles: int | None) -> Network:
+    session = open_session(file, device)
     if not is_yunet(session):
-        layout = open_layout(graph, session, subject, device)
+        layout = open_layout(file, session, subject, device)
         return Tiled(layout, max(layout.size), tiles)
     if subject != "face":
         raise ValueError("YuNet finds faces")
-    return Tiled(YuNet(graph, device), LONGEST_SIDE, tiles or 1)
+    return Tiled(proven([YuNet(file.read_bytes())], subject), LONGEST_SIDE, tiles or 1)

@@ -1,11 +1,13 @@
 """Runs the object detectors that people have as ONNX files: YOLOX, Ultralytics' YOLO and RT-DETR.
 
-A file does not say which it is, so its inputs, outputs and metadata decide.
+A file does not say which it is. Its outputs and metadata suggest layouts, and a picture proves one.
 """
 
 import ast
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,12 +25,14 @@ from dropnet.scenes.detectors.network import (
     suppressed,
     with_free_size,
 )
+from dropnet.scenes.detectors.proof import proven
 
 _USUAL_SIZE = (640, 640)  # for a file that states none
 _PADDING = 114
 _MOST_OVERLAP = 0.45
 _MOST_QUERIES = 1000  # A network that needs no suppression gives fewer rows than this.
-_COCO_WITH_GAPS = 91  # In this numbering of COCO's classes, a person is 1.
+_COCO_CLASSES = 80
+_SOFTMAX_DETR_LOGITS = 92
 
 
 class Layout:
@@ -39,14 +43,13 @@ class Layout:
     stretches = False  # to the input's shape, where the others pad
     size_is_free = False
 
-    def __init__(self, session: onnxruntime.InferenceSession, subject: str) -> None:
+    def __init__(self, session: onnxruntime.InferenceSession, classes: Sequence[int] = ()) -> None:
         self.session = session
-        self._subject = subject
+        self._wanted = list(classes)
         self._image, *self._other_inputs = session.get_inputs()
-        self._metadata = session.get_modelmeta().custom_metadata_map
         height, width = self._image.shape[2:]
         if not (isinstance(height, int) and isinstance(width, int)):
-            height, width = self._stated("imgsz") or _USUAL_SIZE
+            height, width = _stated(session, "imgsz") or _USUAL_SIZE
         self.size: tuple[int, int] = height, width
 
     def __call__(
@@ -72,32 +75,13 @@ class Layout:
         raise NotImplementedError
 
     def outputs(self, image: Floats) -> list[Any]:
-        """The network's outputs for one image, as float32 without the batch's axis."""
+        """The network's outputs for one image, as float32."""
         kind = np.float16 if self._image.type == "tensor(float16)" else np.float32
         image = image if self.unit == 1 else image / self.unit
         # RT-DETR's own export also takes the width and height to which it scales its boxes.
         sizes = {other.name: np.array([image.shape[:1:-1]]) for other in self._other_inputs}
         outputs = run(self.session, {self._image.name: image.astype(kind, copy=False), **sizes})
-        return [output[0].astype(np.float32, copy=False) for output in outputs]
-
-    def blank_outputs(self) -> list[Any]:
-        return self.outputs(np.full((1, 3, *self.size), _PADDING, np.float32))
-
-    def _classes(self, count: int | None = None) -> list[int]:
-        """The subject's class numbers. A file without names is of one class, or of COCO's."""
-        if names := self._stated("names"):
-            known = dict(names) if isinstance(names, dict) else dict(enumerate(names))
-            wanted = [n for n, name in known.items() if name.lower() in CLASS_NAMES[self._subject]]
-            if not wanted:
-                raise ValueError(f"its classes are {', '.join(list(known.values())[:5])}")
-            return wanted
-        if self._subject != "person" and count != 1:
-            raise ValueError("it names no classes, so they are taken for COCO's")
-        return [1 if count == _COCO_WITH_GAPS else 0]
-
-    def _stated(self, key: str) -> Any:
-        """Reads a field of Ultralytics' metadata, which holds Python literals."""
-        return ast.literal_eval(self._metadata.get(key, "None"))
+        return [output.astype(np.float32, copy=False) for output in outputs]
 
 
 class _ScoreForEachClass(Layout):
@@ -105,12 +89,8 @@ class _ScoreForEachClass(Layout):
 
     first_class = 4
 
-    def __init__(self, session: onnxruntime.InferenceSession, subject: str) -> None:
-        super().__init__(session, subject)
-        self._wanted = self._classes(self.rows(self.blank_outputs()).shape[1] - self.first_class)
-
     def rows(self, outputs: list[Any]) -> Floats:
-        return np.asarray(outputs[0])
+        return np.asarray(outputs[0][0])
 
     def place(self, rows: Floats, indices: Any, size: tuple[int, ...]) -> Floats:
         """Turns the first four values of some rows into x1, y1, x2, y2."""
@@ -129,11 +109,15 @@ class YoloV8(_ScoreForEachClass):
     """Ultralytics' YOLOv8 and YOLO11: [4 + classes, anchors]. Masks and key points may follow."""
 
     def rows(self, outputs: list[Any]) -> Floats:
-        return np.asarray(outputs[0].T)
+        return np.asarray(outputs[0][0].T)
+
+
+class TransposedYoloV8(_ScoreForEachClass):
+    """The same as [anchors, 4 + classes]."""
 
 
 class YoloV5(_ScoreForEachClass):
-    """YOLOv5 and YOLOv7: [anchors, 5 + classes], with three anchors in each cell."""
+    """YOLOv5, YOLOv6 and YOLOv7: [anchors, 5 + classes]."""
 
     first_class = 5
 
@@ -166,21 +150,27 @@ class TransformersDetr(UltralyticsDetr):
     """RT-DETR as Hugging Face exports it: `logits` and `pred_boxes`."""
 
     def rows(self, outputs: list[Any]) -> Floats:
-        named = dict(zip(_names(self.session.get_outputs()), outputs, strict=True))
+        named = _by_name(self.session, outputs)
         return np.hstack([named["pred_boxes"], 1 / (1 + np.exp(-named["logits"].clip(-30, 30)))])
 
 
 class EndToEndYolo(Layout):
     """YOLOv10, YOLO26 and exports with `nms=True`: rows of x1, y1, x2, y2, confidence, class."""
 
-    def __init__(self, session: onnxruntime.InferenceSession, subject: str) -> None:
-        super().__init__(session, subject)
-        self._wanted = self._classes()
+    def rows(self, outputs: list[Any]) -> Floats:
+        return np.asarray(outputs[0][0])
 
     def decode(self, outputs: list[Any], size: tuple[int, ...], least: float) -> Detections:
-        rows = outputs[0]
+        rows = self.rows(outputs)
         rows = rows[(rows[:, 4] >= least) & np.isin(rows[:, 5], self._wanted)]
         return Detections(rows[:, :4], rows[:, 4])
+
+
+class EndToEndYoloV7(EndToEndYolo):
+    """YOLOv7's --end2end: rows of the image's number, x1, y1, x2, y2, class, confidence."""
+
+    def rows(self, outputs: list[Any]) -> Floats:
+        return np.asarray(outputs[0][:, [1, 2, 3, 4, 6, 5]])
 
 
 class EndToEndDetr(EndToEndYolo):
@@ -200,20 +190,19 @@ class RtDetr(EndToEndYolo):
 
     stretches = True
 
-    def decode(self, outputs: list[Any], size: tuple[int, ...], least: float) -> Detections:
-        named = dict(zip(_names(self.session.get_outputs()), outputs, strict=True))
-        rows = np.column_stack([named["boxes"], named["scores"], named["labels"]])
-        return super().decode([rows], size, least)
+    def rows(self, outputs: list[Any]) -> Floats:
+        named = _by_name(self.session, outputs)
+        return np.column_stack([named["boxes"], named["scores"], named["labels"]])
 
 
 def open_layout(
-    graph: bytes, session: onnxruntime.InferenceSession, subject: str, device: str
+    file: Path, session: onnxruntime.InferenceSession, subject: str, device: str
 ) -> Layout:
-    """Recognises the layout of `graph`, which `session` runs. Raises `ValueError`."""
-    layout = _layout_of(session, subject)(session, subject)
+    """Recognises the layout of `file`, which `session` runs. Raises `ValueError`."""
+    layout = proven(_readings(session, subject), subject)
     if isinstance(layout, Yolox) and device == "cpu":  # A GPU is fastest with one shape.
-        with suppress(Exception):  # Some exports have the size built in, and keep their padding.
-            free = open_session(with_free_size(graph), device)
+        with suppress(Exception):  # A size that is built in, or weights in a second file, fail.
+            free = open_session(with_free_size(file.read_bytes()), device)
             size = LARGEST_STRIDE, 2 * LARGEST_STRIDE
             (rows,) = run(free, {free.get_inputs()[0].name: np.zeros((1, 3, *size), np.float32)})
             if rows.shape[1] == len(_cells(*size)):
@@ -221,29 +210,63 @@ def open_layout(
     return layout
 
 
-def _layout_of(session: onnxruntime.InferenceSession, subject: str) -> type[Layout]:
-    outputs = set(_names(session.get_outputs()))
-    if outputs >= {"labels", "boxes", "scores"}:
-        return RtDetr
-    if outputs >= {"logits", "pred_boxes"}:
-        return TransformersDetr
-    probe = Layout(session, subject)
-    rows, metadata = probe.blank_outputs()[0], session.get_modelmeta().custom_metadata_map
-    if rows.ndim != 2 or min(rows.shape) < 5 or metadata.get("task") in ("obb", "classify"):
-        raise ValueError(f"its output has the shape {[1, *rows.shape]}")
-    if rows.shape[0] == len(_cells(*probe.size)):
-        return DecodedYolox if rows[:, 0].max() > probe.size[1] / 2 else Yolox
-    if rows.shape[0] > _MOST_QUERIES:
-        return YoloV5
-    if rows.shape[1] > rows.shape[0]:
-        return YoloV8
-    if rows.shape[1] == 5 or (rows[:, 5] % 1).any():  # no column of class numbers
-        return UltralyticsDetr
-    return EndToEndDetr if 0 < rows[:, :4].max() <= 1 else EndToEndYolo
+def _readings(session: onnxruntime.InferenceSession, subject: str) -> Iterator[Layout]:
+    """Each layout that fits the file, with each class that could be the subject."""
+    names = _stated(session, "names") or {}
+    names = names if isinstance(names, dict) else dict(enumerate(names))
+    layouts, count = _fitting_layouts(session, len(names))
+    if names:
+        choices = [[n for n, name in names.items() if name.lower() in CLASS_NAMES[subject]]]
+        if not choices[0]:
+            raise ValueError(f"its classes are {', '.join(list(names.values())[:5])}")
+    elif subject == "face" and count and count > 1:
+        raise ValueError("it has several classes, and does not name them")
+    else:  # Data sets put people first, and some count from 1.
+        choices = [[0], [1]][:count]
+    return (layout(session, classes) for layout in layouts for classes in choices)
 
 
-def _names(values: list[Any]) -> list[str]:
-    return [value.name for value in values]
+def _fitting_layouts(
+    session: onnxruntime.InferenceSession, named_classes: int
+) -> tuple[list[type[Layout]], int | None]:
+    """Returns the layouts that have this file's shapes, and its number of classes if that shows."""
+    names = {output.name for output in session.get_outputs()}
+    if names >= {"labels", "boxes", "scores"}:
+        return [RtDetr], None
+    probe = Layout(session)
+    outputs = probe.outputs(np.full((1, 3, *probe.size), _PADDING, np.float32))
+    if names >= {"logits", "pred_boxes"}:
+        if (count := _by_name(session, outputs)["logits"].shape[1]) == _SOFTMAX_DETR_LOGITS:
+            raise ValueError("it is the original DETR or YOLOS")
+        return [TransformersDetr], count
+    shape, task = outputs[0].shape, session.get_modelmeta().custom_metadata_map.get("task")
+    if shape[1:] == (7,):
+        return [EndToEndYoloV7], None
+    if len(shape) != 3 or shape[2] < 5 or task in ("obb", "classify"):
+        raise ValueError(f"its output has the shape {list(shape)}")
+    rows, (_, length, width) = outputs[0][0], shape
+    if (is_grid := length == len(_cells(*probe.size))) or length > _MOST_QUERIES:
+        if width - 4 in (1, named_classes or _COCO_CLASSES):
+            return [TransposedYoloV8], width - 4
+        if is_grid and rows[:, 0].max() <= probe.size[1] / 2:
+            return [Yolox], width - 5
+        return [YoloV5, DecodedYolox], width - 5
+    if width > length > 4:
+        return [YoloV8], length - 4
+    if width == 5 or (rows[:, 5] % 1).any():  # no column of class numbers
+        return [UltralyticsDetr], width - 4
+    return [EndToEndDetr if 0 < rows[:, :4].max(initial=0) <= 1 else EndToEndYolo], None
+
+
+def _stated(session: onnxruntime.InferenceSession, key: str) -> Any:
+    """Reads a field of Ultralytics' metadata, which holds Python literals."""
+    return ast.literal_eval(session.get_modelmeta().custom_metadata_map.get(key, "None"))
+
+
+def _by_name(session: onnxruntime.InferenceSession, outputs: list[Any]) -> dict[str, Any]:
+    """Also drops the batch's axis."""
+    pairs = zip(session.get_outputs(), outputs, strict=True)
+    return {output.name: values[0] for output, values in pairs}
 
 
 @lru_cache(maxsize=64)

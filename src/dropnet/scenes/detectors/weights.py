@@ -87,25 +87,35 @@ YOLOX_NANO = ReleaseFile(
 _FILE_NAMES = {"person": (YOLOX_NANO.name, YOLOX_S.name), "face": (YUNET.name,)}
 
 
-def read_graph(where: str | None, subject: str) -> bytes:
-    """Reads a file, a folder's file, OWNER/NAME or OWNER/NAME/FILE.onnx, or else the default."""
+class NotADetector(DropnetError):
+    """The file or the folder holds no detector of the subject."""
+
+
+def find_file(where: str | None, subject: str) -> Path:
+    """Finds a file, a folder's file, OWNER/NAME or OWNER/NAME/FILE.onnx, or else the default."""
     if where is None:
-        return (YOLOX_NANO if subject == "person" else YUNET).download().read_bytes()
+        return (YOLOX_NANO if subject == "person" else YUNET).download()
     if (path := Path(where).expanduser()).exists():
-        return (_file_in(path, subject) if path.is_dir() else path).read_bytes()
+        return _file_in(path, subject) if path.is_dir() else path
     if not (named := _HUB_NAME.fullmatch(where)):
         raise DropnetError(f"There is no file or folder {where}.")
     for known in (YUNET, YOLOX_S):
         if named[1] == known.repository and named[2] in (None, known.name):
-            return known.download().read_bytes()
-    return HubFile(named[1], named[2] or _FILE_NAMES[subject][-1]).download().read_bytes()
+            return known.download()
+    return HubFile(named[1], named[2] or _FILE_NAMES[subject][-1]).download()
+
+
+def hash_of(file: Path) -> str:
+    """It covers the weights that an exporter put beside the graph, as .onnx.data or .onnx_data."""
+    parts = [file, *(file.with_name(f"{file.name}{mark}data") for mark in "._")]
+    return sha256(b"".join(part.read_bytes() for part in parts if part.exists()))
 
 
 def _file_in(folder: Path, subject: str) -> Path:
     usual = [folder / name for name in _FILE_NAMES[subject] if (folder / name).exists()]
     files = usual[:1] or sorted(folder.glob("[!.]*.onnx"))
     if len(files) != 1:
-        raise DropnetError(f"{folder} holds {len(files)} .onnx files. Give --detector one file.")
+        raise NotADetector(f"{folder} holds {len(files)} .onnx files. Give --detector one file.")
     return files[0]
 
 

@@ -31,8 +31,10 @@ def is_yunet(session: onnxruntime.InferenceSession) -> bool:
 
 
 class YuNet:
-    def __init__(self, graph: bytes, device: str) -> None:
-        self._session = open_session(with_free_size(graph), device)
+    """It runs on the CPU, since CUDA's provider is slow with inputs of changing sizes."""
+
+    def __init__(self, graph: bytes) -> None:
+        self._session = open_session(with_free_size(graph))
         self._input = self._session.get_inputs()[0].name
         self._outputs = [output.name for output in self._session.get_outputs()]
 
