@@ -214,10 +214,6 @@ def test_the_crop_attribute_withholds_below_its_threshold_and_is_never_a_tag(mod
     assert boxed.withheld.message == "It does not look like one person. Check the box."
 
 
-def test_an_old_folders_crop_floor_withholds_nothing(model_copy, tagger):
-    assert Tagger(changed(model_copy, crop_floor=1)).tag(PEOPLE) == tagger.tag(PEOPLE)
-
-
 def test_tags_leave_out_marked_attributes_unless_they_are_asked_for(model_copy):
     changed(model_copy, marks={"hat": ["subjective"], "bag": ["unusable"], "pants": ["unreliable"]})
     always = {"hat": 0, "bag": 0, "pants": 0}

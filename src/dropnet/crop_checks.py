@@ -1,5 +1,6 @@
 """What a crop's pixels tell without a network: that it is blank, or has no colour."""
 
+from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
@@ -10,11 +11,12 @@ from dropnet.model.spec import ModelSpec
 
 # In levels of 255:
 _LEAST_CONTRAST = 2  # the standard deviation of a picture that is not blank
-_LEAST_COLOUR = 1.3  # the root mean square of the chroma that a tint does not explain
-_MOST_TINT = 12  # the mean chroma of a monochrome picture
-_TO_LUMA_AND_CHROMA = np.array(
+LEAST_COLOUR = 1.3  # the root mean square of the chroma that a tint does not explain
+MOST_TINT = 12  # the mean chroma of a monochrome picture
+TO_LUMA_AND_CHROMA = np.array(
     [[0.299, -0.1687, 0.5], [0.587, -0.3313, -0.4187], [0.114, 0.5, -0.0813]], np.float32
 )
+LEAST_KNOWN_SCORE = 1e-6  # of an attribute that needs colour, so that 0 always means unknown
 
 
 def is_blank(crop: Pixels) -> bool:
@@ -31,22 +33,27 @@ def lacks_colour(crops: Crops) -> NDArray[np.bool_]:
     """
     count, height, width, _ = crops.shape
     sample = crops.reshape(count, height * width * 3).take(_grid(height, width), axis=1)
-    points = _TO_LUMA_AND_CHROMA.T @ sample.astype(np.float32)
+    points = TO_LUMA_AND_CHROMA.T @ sample.astype(np.float32)
     means = points.mean(axis=2, keepdims=True)
     points -= means
     variances = np.einsum("nck,nck->cn", points, points) / points.shape[2]
     with_luma = np.einsum("nck,nk->cn", points[:, 1:], points[:, 0]) / points.shape[2]
     unexplained = (variances[1:] - with_luma**2 / (variances[0] + 1)).sum(axis=0)
     tint = np.hypot(means[:, 1, 0], means[:, 2, 0])
-    monochrome: NDArray[np.bool_] = (unexplained < _LEAST_COLOUR**2) & (tint <= _MOST_TINT)
+    monochrome: NDArray[np.bool_] = (unexplained < LEAST_COLOUR**2) & (tint <= MOST_TINT)
     return monochrome
+
+
+def sampled(side: int) -> range:
+    """The 16 or so evenly spread rows, or columns, whose pixels `lacks_colour` looks at."""
+    return range(2, side, side // 16)
 
 
 @cache
 def _grid(height: int, width: int) -> Indices:
-    """For each channel, where about 16 by 16 evenly spread pixels lie in a flattened crop."""
+    """For each channel, where the sampled pixels lie in a flattened crop."""
     places = np.arange(height * width * 3).reshape(height, width, 3)
-    return places[2 :: height // 16, 2 :: width // 16].reshape(-1, 3).T.copy()
+    return places[np.ix_(sampled(height), sampled(width))].reshape(-1, 3).T.copy()
 
 
 def unseen_colours(spec: ModelSpec, crops: Crops) -> NDArray[np.bool_]:
@@ -57,5 +64,14 @@ def unseen_colours(spec: ModelSpec, crops: Crops) -> NDArray[np.bool_]:
 
 
 def mask_colours(spec: ModelSpec, crops: Crops, scores: Scores) -> Scores:
-    """The scores, with 0 for each colour that a crop cannot show."""
-    return np.where(unseen_colours(spec, crops), 0, scores)
+    """The scores, with 0 for each colour that a crop cannot show, and for no other colour."""
+    return mask_columns(spec.colour_columns(), crops, scores)
+
+
+def mask_columns(columns: Sequence[int], crops: Crops, scores: Scores) -> Scores:
+    """The same for the columns that need colour. The graphs end in this rule."""
+    masked = np.array(scores)
+    if columns:
+        known = np.maximum(masked[:, columns], LEAST_KNOWN_SCORE)
+        masked[:, columns] = known * ~lacks_colour(crops)[:, None]
+    return masked

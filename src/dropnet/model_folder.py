@@ -5,13 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from msgspec.structs import replace
-
 from dropnet.errors import DropnetError
 from dropnet.files import sha256
+from dropnet.model.migration import read_spec
 from dropnet.model.shipped_files import MODELS, shipped_models
-from dropnet.model.spec import FORMAT_VERSION, ModelFile, ModelSpec, read_document
-from dropnet.model.subjects import subject_of
+from dropnet.model.spec import ModelFile, ModelSpec
 
 if TYPE_CHECKING:
     from dropnet.model.weights import Weights
@@ -44,8 +42,7 @@ class ModelFolder:
                 f"There is no model {os.fspath(model)!r}. Give a folder that holds {SPEC_FILE}, "
                 f"or a shipped model: {', '.join(shipped)}."
             )
-        spec = read_document(path / SPEC_FILE, ModelSpec, FORMAT_VERSION)
-        spec = replace(spec, subject=subject_of(spec))  # An older folder may not store it.
+        spec = read_spec(path / SPEC_FILE)
         folder = cls(path.resolve().name, path, spec, sha256((path / SPEC_FILE).read_bytes()))
         if "fp32" not in folder.precisions:
             raise DropnetError(

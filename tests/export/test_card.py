@@ -17,6 +17,7 @@ from dropnet.export.job import export_run
 from dropnet.export.recalibrate.job import calibrate_model
 from dropnet.model.spec import DataSource
 from dropnet.model_folder import ModelFolder
+from dropnet.runners.onnx_runtime import CpuRunner
 from dropnet.runs.run_folder import read_samples, write_samples
 
 
@@ -47,6 +48,9 @@ def test_export_takes_marks_settings_and_licences_from_the_run(tiny_run, tmp_pat
         "green_bottom": ["unreliable"],
     }
     assert {key: spec[key] for key in settings} == settings and spec["crop_attribute"] is None
+    grey = np.full((1, 32, 32, 3), 90, np.uint8)
+    for precision in ("fp32", "int8"):
+        assert CpuRunner(ModelFolder.open(model).graph(precision), precision)(grey)[0, 0] == 0
     assert "| too few labels | subjective, unreliable |\n| green_bottom |" in card
     assert "backbone's pretrained weights is apache-2.0" in card
     assert "red_top subjective, unreliable" in info(model) and "opinions" in info(model)

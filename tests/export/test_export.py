@@ -62,7 +62,7 @@ def test_the_folder_follows_the_design(tiny_model):
         "fingerprints.npz",
     }
     spec = json.loads((tiny_model / "spec.json").read_text())
-    assert spec["format_version"] == 2
+    assert spec["format_version"] == 3
     assert spec["parity"]["fp32"]["batch_sizes"] == [1, 7, 64]
     model = onnx.load(tiny_model / "model.onnx")
     onnx.checker.check_model(model, full_check=True)

@@ -9,9 +9,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import FIXED_MODEL, dropnet
+from support import FIXED_MODEL, changed, dropnet
 
+from dropnet.export.tensorrt.job import EngineJob
 from dropnet.model.thresholds import DecisionRule, rounded
+from dropnet.model_folder import ModelFolder
+from dropnet.runners import open_runner
 from dropnet.runners.engine_file import record_path
 
 pytestmark = pytest.mark.slow
@@ -29,6 +32,16 @@ def read_config(folder):
     config = configparser.ConfigParser()
     config.read(folder / "nvinfer.txt")
     return config["property"]
+
+
+def built_host(out):
+    """Builds the parser, and returns the command of a program that runs it as nvinfer does."""
+    includes, config = os.environ.get("DEEPSTREAM_INCLUDES", STAND_IN), read_config(out)
+    subprocess.run(["make", "-C", out, f"DEEPSTREAM_INCLUDES={includes}"], check=True)
+    subprocess.run(
+        ["g++", f"-I{includes}", STAND_IN / "host.cpp", "-ldl", "-o", out / "host"], check=True
+    )
+    return [out / "host", out / config["custom-lib-path"], config["parse-classifier-func-name"]]
 
 
 def test_the_config_feeds_the_engine_what_it_takes(stand_in_engine, toy, tmp_path):
@@ -53,17 +66,12 @@ def test_the_config_feeds_the_engine_what_it_takes(stand_in_engine, toy, tmp_pat
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 @pytest.mark.parametrize("thresholds", ["f1", "balanced"])
 def test_the_parser_decides_as_dropnet_does(stand_in_engine, toy, tmp_path, thresholds):
-    out, includes = tmp_path / "out", os.environ.get("DEEPSTREAM_INCLUDES", STAND_IN)
+    out = tmp_path / "out"
     spec, names = toy.path / "spec.json", toy.spec.attributes
     hiding = {"crop_attribute": "plain", "marks": {names[0]: ["subjective"]}}
     spec.write_text(json.dumps({**json.loads(spec.read_bytes()), **hiding}))
     write(toy.path, stand_in_engine, out, "--thresholds", thresholds, "--threshold", "7up=0.9")
-    subprocess.run(["make", "-C", out, f"DEEPSTREAM_INCLUDES={includes}"], check=True)
-    host = [out / "host", out / read_config(out)["custom-lib-path"]]
-    host.append(read_config(out)["parse-classifier-func-name"])
-    subprocess.run(
-        ["g++", f"-I{includes}", STAND_IN / "host.cpp", "-ldl", "-o", host[0]], check=True
-    )
+    host = built_host(out)
 
     # Many of these tie, or lie within rounding of a threshold.
     rng, rule = np.random.default_rng(0), DecisionRule.choose(toy.spec, thresholds, {"7up": 0.9})
@@ -77,6 +85,29 @@ def test_the_parser_decides_as_dropnet_does(stand_in_engine, toy, tmp_path, thre
         for row in rule.decide(scores) & is_crop & shown
     ]
     assert subprocess.run([*host, "5"], input=scores.tobytes()).returncode == 1
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+def test_the_parser_tags_nothing_unknown_and_nothing_below_the_floor(stand_in_gpu, toy, tmp_path):
+    model = ModelFolder.open(changed(toy.path, needs_colour=["7up"], crop_floor=0.1))
+    EngineJob(model, [], print).build_here("fp32", engine := tmp_path / "toy.engine")
+    write(toy.path, engine, tmp_path / "out", "--threshold", "7up=0", "--threshold", "plain=0")
+    scores = np.zeros((3, 6), "f4")
+    scores[:, 0], scores[:, 5] = (0.2, 0.2, 0.09), (0, 1e-6, 1e-6)
+    output = subprocess.check_output([*built_host(tmp_path / "out"), "6"], input=scores.tobytes())
+    assert output.decode().splitlines() == ["4=plain\t", "4=plain\t5=7up\t", ""]
+
+
+def test_an_engine_without_the_colour_mask_is_masked_by_tag_and_not_deployed(
+    stand_in_engine, toy, tmp_path
+):
+    model = ModelFolder.open(changed(toy.path, needs_colour=["7up"]))
+    grey = np.full((1, 32, 16, 3), 90, np.uint8)
+    assert open_runner(model, "tensorrt", "fp32")(grey)[0, 5] == 0
+    assert "Build it again" in write(toy.path, stand_in_engine, tmp_path / "out").stderr
+    EngineJob(model, [], print).build_here("fp32", stand_in_engine)
+    assert write(toy.path, stand_in_engine, tmp_path / "out").returncode == 0
+    assert b"colour_mask" in (tmp_path / "out/model.engine").read_bytes()
 
 
 def test_an_engine_that_deepstream_must_not_load_is_refused(stand_in_engine, toy, tmp_path):

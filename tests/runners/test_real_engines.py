@@ -10,12 +10,14 @@ import onnx
 import pytest
 from onnx import TensorProto, numpy_helper
 
+from dropnet.export.tensorrt.build import OWN_BATCHES, build_plan
 from dropnet.export.tensorrt.gate import Gate
 from dropnet.export.tensorrt.graphs import derive_graph, on_cpu, with_planar_input
 from dropnet.export.tensorrt.int8 import with_int8
 from dropnet.export.tensorrt.views import crop_views
 from dropnet.model.shipped_files import shipped_models
 from dropnet.model_folder import ModelFolder
+from dropnet.runners.tensorrt_library import load_library
 
 pytestmark = pytest.mark.slow
 each_model = pytest.mark.parametrize("name", ["pedestrian", "face"])
@@ -50,12 +52,16 @@ def test_each_derived_graph_passes_its_gate(name, precision):
 
 
 @each_model
-def test_fp16_holds_the_network_in_halves_and_the_sigmoid_in_floats(name):
+def test_fp16_holds_the_network_in_halves_and_the_sigmoid_and_mask_in_floats(name):
     graph = onnx.shape_inference.infer_shapes(derived(name, "fp16")).graph
     types = {part.name: part.type.tensor_type.elem_type for part in graph.value_info}
-    inputs = [(node.op_type, types.get(node.input[0])) for node in graph.node]
-    assert {kind for op, kind in inputs if op == "Conv"} == {TensorProto.FLOAT16}
-    assert inputs[-3:] == [(op, TensorProto.FLOAT) for op in ("Mul", "Add", "Sigmoid")]
+    convolutions = [node for node in graph.node if node.op_type == "Conv"]
+    assert {types[node.input[0]] for node in convolutions} == {TensorProto.FLOAT16}
+    sigmoid = [node.op_type for node in graph.node].index("Sigmoid")
+    tail = {
+        types[name] for node in graph.node[sigmoid - 2 :] for name in node.input if name in types
+    }
+    assert tail == {TensorProto.FLOAT, TensorProto.BOOL}
 
 
 @each_model
@@ -100,6 +106,14 @@ def test_target_builds_a_real_engine_and_marks_it_unverified(name, precision, tm
     record = json.loads(engine.with_suffix(".engine.json").read_text())
     assert (record["verified"], record["precision"]) == ("unverified", precision)
     assert not cache.exists()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_tensorrt_builds_the_mask_on_uint8_crops(precision):
+    pytest.importorskip("tensorrt_rtx")
+    graph = derived("pedestrian-fast", precision).SerializeToString()
+    assert b"colour_mask" in graph
+    assert build_plan(load_library("tensorrt_rtx"), graph, "sm86", OWN_BATCHES)[1:4] == b"trt"
 
 
 def test_a_target_that_rtx_lacks_is_named(tmp_path):

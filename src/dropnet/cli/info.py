@@ -63,5 +63,5 @@ def info(
             )
         if spec.needs_colour:
             shown.print(
-                printable(f"On a grey crop, these score 0: {', '.join(spec.needs_colour)}.")
+                printable(f"On a grey crop, these are unknown: {', '.join(spec.needs_colour)}.")
             )

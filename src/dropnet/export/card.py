@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from dropnet.model.spec import MARK_MEANINGS, DataSource, ModelSpec, Provenance
-from dropnet.model.subjects import subject_of
 from dropnet.scoring.verdicts import VERDICT_RULE, Verdict
 
 CARD_FILE = "README.md"
@@ -23,7 +22,7 @@ def model_card(
     name: str, about: str, verdicts: Sequence[Verdict], method: str, spec: ModelSpec
 ) -> str:
     """Writes the card. `method` says on which crops the verdicts were measured."""
-    size, subject = spec.input_size, subject_of(spec)
+    size, subject = spec.input_size, spec.subject
     sections = [
         f"# {markdown_text(name)}",
         about.strip(),
@@ -35,7 +34,8 @@ def model_card(
         (f"It takes a crop of one {subject}. " if subject else "")
         + f"Other pictures are {spec.on_other_pictures()}.",
         spec.needs_colour
-        and f"On a crop without colour, these score 0: {_names(spec.needs_colour)}.",
+        and f"On a crop without colour, these are unknown, and the graphs score them exactly 0: "
+        f"{_names(spec.needs_colour)}.",
         "## Training",
         _training(spec.provenance),
         _distillation(spec.provenance),

@@ -1,13 +1,16 @@
 """The parity checks that a model's graphs pass before they are written."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import cv2
 import numpy as np
 
 from dropnet.arrays import Crops, Indices, Labels, Pixels, Scores
+from dropnet.crop_checks import lacks_colour, mask_columns
 from dropnet.errors import CheckFailed
+from dropnet.export.colour_mask import with_mask
 from dropnet.model.spec import Parity, StoredPrecision
 from dropnet.model.thresholds import DecisionRule
 from dropnet.runners.base import score_in_batches
@@ -19,14 +22,19 @@ FP32_CROPS = 512
 
 @dataclass
 class CheckedGraphs:
-    """The graphs that have passed, and each check's result, by precision."""
+    """The graphs that have passed, and each check's result, by precision.
+
+    Graphs and references come without the colour mask. It is added here, before they are checked.
+    """
 
     log: Callable[[str], None]
+    colour_columns: Sequence[int] = ()
     graphs: dict[StoredPrecision, bytes] = field(default_factory=dict)
     parity: dict[str, Parity] = field(default_factory=dict)
 
     def add_fp32(self, graph: bytes, reference: Reference) -> None:
         """Raises `CheckFailed` unless the graph gives the reference's scores."""
+        graph, reference = with_mask(graph, self.colour_columns), self._masked(reference)
         parity = self.parity["fp32"] = check_scores(CpuRunner(graph, "fp32"), reference)
         if not parity.passed:
             raise CheckFailed(f"FP32 failed parity, so nothing was written: {parity.failure}.")
@@ -41,16 +49,33 @@ class CheckedGraphs:
     ) -> None:
         """Leaves the graph out unless it decides as the FP32 graph does."""
         reference = Reference("FP32", crops, self.scores(crops), labels)
-        self.keep_int8(graph, check_decisions(CpuRunner(graph, "int8"), reference, rules))
+        self.add_int8_against(graph, reference, rules)
 
-    def keep_int8(self, graph: bytes, parity: Parity) -> None:
-        """Records the result of a check, and keeps the graph if it passed."""
+    def add_int8_against(
+        self, graph: bytes, reference: Reference, rules: Mapping[str, DecisionRule], **limits: Any
+    ) -> None:
+        """The same, against any reference. `limits` are those of `check_decisions`."""
+        graph, reference = with_mask(graph, self.colour_columns), self._masked(reference)
+        parity = check_decisions(CpuRunner(graph, "int8"), reference, rules, **limits)
         self.parity["int8"] = parity
         if parity.passed:
             self.graphs["int8"] = graph
             self.log(f"INT8 passed: {parity.summary()}.")
         else:
             self.log(f"INT8 is left out: {parity.failure}.")
+
+    def _masked(self, reference: Reference) -> Reference:
+        scores = mask_columns(self.colour_columns, reference.crops, reference.scores)
+        return replace(reference, scores=scores)
+
+
+def visible_labels(colour_columns: Sequence[int], crops: Crops, labels: Labels) -> Labels:
+    """Leaves out the colour labels of crops without colour, where the model gives no answer."""
+    labels = labels.copy()
+    for start in range(0, len(crops), FP32_CROPS):
+        rows = start + np.flatnonzero(lacks_colour(crops[start : start + FP32_CROPS]))
+        labels[np.ix_(rows, np.array(colour_columns, np.intp))] = np.nan
+    return labels
 
 
 def augmented_sample(crops: Crops, count: int) -> tuple[Crops, Indices]:

@@ -12,7 +12,7 @@ from torch import nn
 
 from dropnet.arrays import Crops, Labels
 from dropnet.export.card import model_card
-from dropnet.export.checks import FP32_CROPS, CheckedGraphs
+from dropnet.export.checks import FP32_CROPS, CheckedGraphs, visible_labels
 from dropnet.export.graph import to_onnx
 from dropnet.export.graph_edit import Ranges
 from dropnet.export.int8.equalise import equalised
@@ -49,13 +49,17 @@ def export_run(run_folder: Path, out: Path, log: Callable[[str], None]) -> Model
 
     log("Exporting FP32.")
     model = equalised(to_onnx(network, calibration, run.input_size), samples.training_crops)
-    checked, crops = CheckedGraphs(log), samples.validation_crops[:FP32_CROPS]
+    checked = CheckedGraphs(log, run.vocabulary.columns_of(recipe.needs_colour))
+    crops = samples.validation_crops[:FP32_CROPS]
     pytorch = Reference("PyTorch", crops, calibration.scores(network.predict(crops)))
     checked.add_fp32(model.SerializeToString(), pytorch)
     ranges = _add_int8(checked, model, samples, rules, mirror=recipe.augmentation.mirror)
 
     scores, people = checked.scores(samples.validation_crops), samples.validation_people
-    found = verdicts(attributes, scores, samples.validation_labels, people, rules)
+    labels = visible_labels(
+        checked.colour_columns, samples.validation_crops, samples.validation_labels
+    )
+    found = verdicts(attributes, scores, labels, people, rules)
     found = [verdict for verdict in found if verdict.attribute not in run.inherited]
     inherited = {name: marks for name, marks in run.inherited.items() if marks}
     provenance = _with_licences(run)

@@ -1,5 +1,6 @@
 """`spec.json`: all that a program must know to use a model."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
 
@@ -9,7 +10,7 @@ from msgspec import Meta, Struct
 from dropnet.arrays import InputSize
 from dropnet.errors import DropnetError
 
-FORMAT_VERSION = 2  # A reader of format 1 would show `is_crop` and unusable attributes as tags.
+FORMAT_VERSION = 3
 THRESHOLD_SETS = ("f1", "accuracy", "balanced")
 SUBJECTS = ("person", "face")
 HIDDEN_MARKS = frozenset({"subjective", "unusable"})  # Tags leave such attributes out.
@@ -42,10 +43,14 @@ class Vocabulary(Struct, frozen=True):
         if len(set(members)) < len(members) or not set(members) <= set(self.attributes):
             raise ValueError("each member of a group must be an attribute, and in no other group")
 
+    def columns_of(self, names: Collection[str]) -> list[int]:
+        return [column for column, name in enumerate(self.attributes) if name in names]
 
-class ModelFile(Struct, frozen=True):
+
+class ModelFile(Struct, frozen=True, omit_defaults=True):
     name: FileName
     sha256: str
+    migrated_from: str = ""  # The hash of the file that it replaces, which gave the same records.
 
 
 class Parity(Struct, frozen=True, omit_defaults=True):
@@ -90,7 +95,7 @@ class Provenance(Struct, frozen=True):
     started_from: str = ""  # The model that was fine-tuned. Its data is among `data`.
     teacher: str = ""  # The backbone of the teacher that it was distilled from.
     unlabelled_crops: int = 0  # that only the teacher labelled
-    # Of the pretrained weights, as timm states them. Empty if there were none, or in format 1.
+    # Of the pretrained weights, as timm states them. Empty if there were none.
     backbone_licence: str = ""
     teacher_licence: str = ""
 
@@ -151,7 +156,8 @@ class ModelSpec(Vocabulary, frozen=True):
     classifier_layers: tuple[str, ...] = ()  # The modules in `weights` that give the logits.
     fingerprints: ModelFile | None = None  # of the crops that trained it
     crop_attribute: str | None = None  # Below its threshold, a picture is withheld as no crop.
-    needs_colour: tuple[str, ...] = ()  # These attributes score 0 on a crop without colour.
+    crop_floor: Probability = 0  # So is a picture whose scores are all below this.
+    needs_colour: tuple[str, ...] = ()  # They score exactly 0 on crops without colour, only there.
     trim_padding: bool = False  # Whether plain bars around a crop are cut off before resizing.
     tags_per_positive: float | None = None  # The cap on predicted over true positives, under `f1`.
     equal_error_rate: tuple[str, ...] = ()  # Their `f1` thresholds treat both classes alike.
@@ -177,8 +183,16 @@ class ModelSpec(Vocabulary, frozen=True):
     def marked(self, mark: Mark) -> tuple[str, ...]:
         return tuple(name for name in self.attributes if mark in self.marks.get(name, ()))
 
+    def colour_columns(self) -> list[int]:
+        return self.columns_of(self.needs_colour)
+
     def on_other_pictures(self) -> str:
         """Says what becomes of a picture that is not a crop."""
+        if self.crop_floor:
+            return (
+                f"withheld as not_a_crop when every score is below {self.crop_floor:.2g}, or a "
+                "higher floor if they are in landscape format"
+            )
         if not self.crop_attribute:
             return "not rejected, so they get tags unless they are blank or tiny"
         return f"withheld as not_a_crop when {self.crop_attribute} is below its threshold"

@@ -8,11 +8,12 @@ from numbers import Real
 import numpy as np
 from numpy.typing import NDArray
 
-from dropnet.arrays import Decisions, Indices, Scores
+from dropnet.arrays import Decisions, Floats, Indices, Scores
 from dropnet.errors import DropnetError, unknown_name
 from dropnet.model.spec import HIDDEN_MARKS, THRESHOLD_SETS, ModelSpec, Vocabulary
 
 SCORE_DECIMALS = 5
+_WIDE = 1.3  # times the input's width for its height, or a square's, since a stride fills a square
 
 
 def rounded(scores: Scores) -> Scores:
@@ -30,6 +31,8 @@ class DecisionRule:
     attributes: tuple[str, ...]  # those in a record's `scores` and `vector`
     shown: tuple[str, ...]  # those that may be in its `tags`
     crop_attribute: str | None = None  # Below its threshold, a picture is rejected as no crop.
+    crop_floor: float = 0  # So is a picture whose scores are all below this.
+    wide_aspect: float = _WIDE  # From this width for its height on, its floor is higher.
 
     @classmethod
     def of(
@@ -69,7 +72,14 @@ class DecisionRule:
         if attributes is None and not all_tags:
             hidden.update(name for name, marks in spec.marks.items() if HIDDEN_MARKS & {*marks})
         shown = tuple(name for name in reported if name not in hidden)
-        return replace(rule, attributes=reported, shown=shown, crop_attribute=spec.crop_attribute)
+        return replace(
+            rule,
+            attributes=reported,
+            shown=shown,
+            crop_attribute=spec.crop_attribute,
+            crop_floor=spec.crop_floor,
+            wide_aspect=_WIDE * max(spec.input_size.width / spec.input_size.height, 1),
+        )
 
     @cached_property
     def columns(self) -> Indices:
@@ -81,8 +91,16 @@ class DecisionRule:
         """Where `shown` are among the model's outputs."""
         return np.flatnonzero([name in self.shown for name in self.thresholds])
 
-    def rejects(self, scores: Scores) -> NDArray[np.bool_]:
-        """Which rows the model takes for no crop at all (out of distribution)."""
+    def rejects(self, scores: Scores, aspects: Floats | float = 1) -> NDArray[np.bool_]:
+        """Which rows the model takes for no crop at all (out of distribution).
+
+        `aspects` is each picture's width over its height, before it was resized.
+        """
+        if self.crop_floor:
+            # A picture in landscape format is seldom a crop, so it must convince more.
+            higher = max(self.crop_floor, min(5 * self.crop_floor, 0.5))
+            floors = np.where(aspects >= self.wide_aspect, higher, self.crop_floor)
+            return np.asarray(rounded(scores.max(axis=1)) < floors)
         if self.crop_attribute is None:
             return np.zeros(len(scores), np.bool_)
         column = list(self.thresholds).index(self.crop_attribute)

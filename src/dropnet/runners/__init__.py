@@ -4,8 +4,9 @@ import logging
 import re
 
 from dropnet.errors import DropnetError, unknown_name
+from dropnet.model.migration import graphs_lack_mask
 from dropnet.model_folder import ModelFolder
-from dropnet.runners.base import Runner
+from dropnet.runners.base import MaskingRunner, Runner
 from dropnet.runners.engine_cache import PRECISIONS, CudaGraphCache, EngineCache, has_engines
 from dropnet.runners.onnx_runtime import CpuRunner, CudaRunner, has_gpu_package
 from dropnet.runners.tensorrt_engine import TensorRtRunner
@@ -18,14 +19,10 @@ DEVICES = ("auto", "cpu", "cuda", "tensorrt")
 def open_runner(model: ModelFolder, device: str, precision: str) -> Runner:
     """Opens a back end. A device or a precision that is named is the one that runs, or it fails.
 
-    A GPU's number may follow its device, as in `cuda:1`.
+    A GPU's number may follow its device, as in `cuda:1`. An attribute in the spec's `needs_colour`
+    is unknown if and only if the runner scores it exactly 0.
     """
-    kind, ordinal = parse_device(device)
-    if precision not in ("auto", *PRECISIONS):
-        raise unknown_name("precision", precision, ("auto", *PRECISIONS))
-    if kind in ("auto", "cpu"):
-        return (_best if kind == "auto" else _cpu)(model, precision)
-    return (_cuda if kind == "cuda" else _tensorrt)(model, precision, ordinal)
+    return _masking(model, _open(model, device, precision))
 
 
 def open_feature_runner(model: ModelFolder, device: str, precision: str) -> Runner:
@@ -34,13 +31,11 @@ def open_feature_runner(model: ModelFolder, device: str, precision: str) -> Runn
     An engine has no such output, so ONNX Runtime stands in for TensorRT, in FP32.
     """
     kind, ordinal = parse_device(device)
-    if kind == "cpu":
-        return CpuRunner(model.graph(precision), precision, features=True)
+    if kind not in ("cpu", "cuda"):
+        kind, precision = "cuda" if has_gpu_package() else "cpu", "fp32"
     if kind == "cuda":
-        return _cuda(model, precision, ordinal, features=True)
-    if has_gpu_package():
-        return _cuda(model, "fp32", ordinal, features=True)
-    return CpuRunner(model.graph("fp32"), "fp32", features=True)
+        return _masking(model, _cuda(model, precision, ordinal, features=True))
+    return _masking(model, CpuRunner(model.graph(precision), precision, features=True))
 
 
 def set_up_back_ends(model: ModelFolder) -> list[tuple[str, str]]:
@@ -61,13 +56,27 @@ def parse_device(device: str) -> tuple[str, int]:
     return device, 0
 
 
+def _masking(model: ModelFolder, runner: Runner) -> Runner:
+    spec = model.spec
+    return MaskingRunner(runner, spec.colour_columns()) if graphs_lack_mask(spec) else runner
+
+
+def _open(model: ModelFolder, device: str, precision: str) -> Runner:
+    kind, ordinal = parse_device(device)
+    if precision not in ("auto", *PRECISIONS):
+        raise unknown_name("precision", precision, ("auto", *PRECISIONS))
+    if kind in ("auto", "cpu"):
+        return (_best if kind == "auto" else _cpu)(model, precision)
+    return (_cuda if kind == "cuda" else _tensorrt)(model, precision, ordinal)
+
+
 def _best(model: ModelFolder, precision: str) -> Runner:
     """Tries only what the user has set up, and says why if that does not work."""
     set_up = {device for device, has in set_up_back_ends(model) if precision in ("auto", has)}
     for device in ("tensorrt", "cuda"):
         try:
             if device in set_up:
-                return open_runner(model, device, precision)
+                return _open(model, device, precision)
         except (DropnetError, OSError) as error:
             logging.getLogger("dropnet").warning("Not using %s. %s", device, error)
     return _cpu(model, precision)

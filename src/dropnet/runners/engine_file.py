@@ -47,6 +47,10 @@ class EngineRecord(Struct, frozen=True):
     max_batch: int
     verified: Verification | Literal["unverified"]
     planar: bool = True  # Whether it takes float32 [N, 3, H, W], and not uint8 [N, H, W, 3].
+    masks_colours: bool = False  # Whether its graph ends in the colour mask.
+
+    def lacks_mask_for(self, model: ModelFolder) -> bool:
+        return bool(model.spec.needs_colour) and not self.masks_colours
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,17 @@ class Engine:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, self.plan)
         write_atomically(record_path(path), document_bytes(self.record))
+
+
+def read_masked_engine(path: Path, model: ModelFolder) -> Engine:
+    """Reads an engine whose own scores are to be checked or deployed."""
+    engine = Engine.read(path, model)
+    if engine.record.lacks_mask_for(model):
+        raise DropnetError(
+            f"{path} would give colours to crops that have none. Build it again with "
+            "dropnet engine."
+        )
+    return engine
 
 
 def record_path(engine: Path) -> Path:

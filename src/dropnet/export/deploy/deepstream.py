@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dropnet.export.deploy.inputs import check_names, quoted, read_engine
 from dropnet.export.new_folder import write_new_folder
-from dropnet.model.spec import document_bytes
+from dropnet.model.spec import ModelSpec, document_bytes
 from dropnet.model.thresholds import SCORE_DECIMALS, DecisionRule
 from dropnet.model_folder import ModelFolder
 from dropnet.runners.tensorrt_engine import OUTPUT
@@ -77,7 +77,7 @@ def write_deepstream_classifier(
         "nvinfer.txt": config.encode(),
         "model.engine": engine.plan,
         "model.engine.json": document_bytes(engine.record),
-        "attributes.h": _attribute_table(rule).encode(),
+        "attributes.h": _attribute_table(model.spec, rule).encode(),
         "parser.cpp": (resources.files(__package__) / "deepstream_parser.cpp").read_bytes(),
         "Makefile": _MAKEFILE.encode(),
         "TERMS.txt": f"{model.spec.terms}\n".encode(),
@@ -85,19 +85,22 @@ def write_deepstream_classifier(
     write_new_folder(out, files)
 
 
-def _attribute_table(rule: DecisionRule) -> str:
+def _attribute_table(spec: ModelSpec, rule: DecisionRule) -> str:
     rows = (
-        f"    {{{quoted(name)}, {value!r}, {str(name in rule.shown).lower()}}},\n"
+        f"    {{{quoted(name)}, {value!r}, {int(name in rule.shown)}, "
+        f"{int(name in spec.needs_colour)}}},\n"
         for name, value in rule.thresholds.items()
     )
     is_crop = list(rule.thresholds).index(rule.crop_attribute) if rule.crop_attribute else -1
     groups = (f"    {{{', '.join(map(str, columns))}}},\n" for columns in rule.exclusive)
     return (
-        f"// In output order: name, {rule.threshold_set} threshold, and whether tags show it.\n"
+        f"// In output order: name, {rule.threshold_set} threshold, shown, and needs colour.\n"
         f"const Attribute kAttributes[] = {{\n{''.join(rows)}}};\n\n"
         "// Each of these yields at most one tag.\n"
         f"const std::vector<std::vector<unsigned>> kGroups = {{\n{''.join(groups)}}};\n\n"
         "// Below this output's threshold, a picture is no crop and gets no tags. -1: none.\n"
         f"const int kCropOutput = {is_crop};\n\n"
+        "// So is a picture whose scores are all below this.\n"
+        f"const double kCropFloor = {rule.crop_floor!r};\n\n"
         f"const double kScoreSteps = 1e{SCORE_DECIMALS};\n"
     )

@@ -1,5 +1,6 @@
 // Turns a dropnet model's scores into tags for nvinfer, by the rule of `dropnet tag`.
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <iterator>
@@ -14,6 +15,7 @@ struct Attribute {
     const char *name;
     double threshold;
     bool shown;
+    bool needs_colour;
 };
 
 #include "attributes.h"
@@ -33,7 +35,11 @@ extern "C" bool ParseDropnetTags(std::vector<NvDsInferLayerInfo> const &layers,
     const float *scores = static_cast<const float *>(layers[0].buffer);
 
     std::vector<bool> tagged(count);
-    for (unsigned i = 0; i < count; ++i) tagged[i] = rounded(scores[i]) >= kAttributes[i].threshold;
+    for (unsigned i = 0; i < count; ++i) {
+        const bool unknown = kAttributes[i].needs_colour && scores[i] == 0;
+        tagged[i] = !unknown && rounded(scores[i]) >= kAttributes[i].threshold;
+    }
+    if (rounded(*std::max_element(scores, scores + count)) < kCropFloor) return true;
     if (kCropOutput >= 0 && !tagged[kCropOutput]) return true;
     for (const auto &group : kGroups) {
         unsigned best = count;

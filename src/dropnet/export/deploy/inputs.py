@@ -4,11 +4,11 @@ from pathlib import Path
 
 from dropnet.errors import DropnetError
 from dropnet.model_folder import ModelFolder
-from dropnet.runners.engine_file import Engine
+from dropnet.runners.engine_file import Engine, read_masked_engine
 
 
 def read_engine(path: Path, model: ModelFolder, host: str) -> Engine:
-    engine = Engine.read(path, model)
+    engine = read_masked_engine(path, model)
     if engine.record.target.library != "tensorrt" or engine.record.verified == "unverified":
         raise DropnetError(
             f"{path} is not a verified engine of TensorRT itself, which {host} needs: it does "

@@ -4,8 +4,10 @@ from pathlib import Path
 
 import msgspec
 
+from dropnet.errors import needs_extra
 from dropnet.export.deploy.inputs import check_names, quoted, read_engine
 from dropnet.export.new_folder import write_new_folder
+from dropnet.model.migration import graphs_lack_mask
 from dropnet.model.spec import document_bytes
 from dropnet.model.thresholds import SCORE_DECIMALS, DecisionRule
 from dropnet.model_folder import ModelFolder
@@ -37,9 +39,11 @@ _RESIZE = {
 _DECISION = (
     f"Round each score to {SCORE_DECIMALS} decimals. One that reaches its threshold is a tag. "
     "Except under balanced, only the highest such score in each group is. "
-    "If there is a crop_attribute and its score is below its threshold, the picture is no crop, "
-    "and has no tags. Leave the attributes in hidden out of the tags. On a crop without colour, "
-    "first set the scores of needs_colour to 0."
+    "An attribute in needs_colour whose score is exactly 0, before rounding, is unknown, since the "
+    "crop has no colour. It is never a tag, even at a threshold of 0. "
+    "If there is a crop_attribute and its score is below its threshold, or if every score is below "
+    "crop_floor, the picture is no crop, and has no tags. Leave the attributes in hidden out of "
+    "the tags."
 )
 
 
@@ -54,7 +58,7 @@ def write_triton_model(model: ModelFolder, repository: Path, engine_path: Path |
         backend, max_batch, layout = "tensorrt", engine.record.max_batch, "CHW"
         tensor = {"input": INPUT, "data_type": "TYPE_FP32", "dims": [3, height, width]}
     else:
-        files = {"1/model.onnx": model.graph("fp32")}
+        files = {"1/model.onnx": _masked_graph(model)}
         backend, max_batch, layout = "onnxruntime", _ONNX_MAX_BATCH, "HWC"
         tensor = {"input": "crops", "data_type": "TYPE_UINT8", "dims": [height, width, 3]}
     config = _CONFIG.format(
@@ -72,6 +76,7 @@ def write_triton_model(model: ModelFolder, repository: Path, engine_path: Path |
         "groups": spec.groups,
         "thresholds": spec.thresholds,
         "crop_attribute": spec.crop_attribute,
+        "crop_floor": spec.crop_floor,
         "hidden": [name for name in spec.attributes if name not in shown],
         "needs_colour": spec.needs_colour,
         "decision": _DECISION,
@@ -93,3 +98,11 @@ def write_triton_model(model: ModelFolder, repository: Path, engine_path: Path |
     files["labels.txt"] = "".join(f"{name}\n" for name in spec.attributes).encode()
     write_new_folder(repository / model.name, files)
     return repository / model.name
+
+
+def _masked_graph(model: ModelFolder) -> bytes:
+    if not graphs_lack_mask(model.spec):
+        return model.graph("fp32")
+    with needs_extra("calibrate"):  # for the onnx package
+        from dropnet.export.colour_mask import with_mask
+    return with_mask(model.graph("fp32"), model.spec.colour_columns())

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from rich.progress import Progress
 
 from dropnet.arrays import Crops, Decisions, Floats, Indices, Labels, Scores
-from dropnet.crop_checks import lacks_colour
 from dropnet.data import LabelledCrops
 from dropnet.data.fingerprints import fingerprints
 from dropnet.data.labelled import vocabulary_of
@@ -18,7 +17,8 @@ from dropnet.data.split import split_units
 from dropnet.errors import DropnetError
 from dropnet.export import adapting
 from dropnet.export.card import about_in, model_card
-from dropnet.export.checks import FP32_CROPS, CheckedGraphs, augmented_sample
+from dropnet.export.checks import FP32_CROPS, CheckedGraphs, augmented_sample, visible_labels
+from dropnet.export.colour_mask import unmasked_graph
 from dropnet.export.extend.graph import Features
 from dropnet.export.model_files import write_model
 from dropnet.export.new_folder import check_unused
@@ -69,21 +69,22 @@ def extend_model(
 
     people, own = labelled.people(), labels[:, first:]
     with adapting.decoded(model, labelled, progress) as crops:
-        fp32 = model.graph("fp32")
+        fp32 = unmasked_graph(model, "fp32")
         features = Features.of(fp32, crops[:1])
         blocks, old_logits = features.extract(fp32, crops)
         heads = _fit(model, features, blocks, crops, own, labelled)
         held_out = sigmoid(np.hstack([old_logits, heads.held_out[: len(own)]]))
-        # Thresholds and verdicts must see the zeros that tagging gives a crop without colour.
         needs_colour = (*old.needs_colour, *_new_colours(old, vocabulary))
-        held_out[np.ix_(lacks_colour(crops), np.isin(vocabulary.attributes, needs_colour))] = 0
+        checked = CheckedGraphs(log, vocabulary.columns_of(needs_colour))
+        labels = visible_labels(checked.colour_columns, crops, labels)
+        own = labels[:, first:]
         fitted = fit_thresholds_under(
             old, names, held_out[:, first:], own, people, positive_rates(own)
         )
         thresholds = {key: old.thresholds[key] | values for key, values in fitted.items()}
         rules = rules_by_set(vocabulary, thresholds)
 
-        checked, some = CheckedGraphs(log), slice(FP32_CROPS)
+        some = slice(FP32_CROPS)
         new_logits = heads.logits(np.hstack([block[some] for block in blocks]))
         expected = sigmoid(np.hstack([old_logits[some], new_logits]))
         reference = parity.Reference(
@@ -91,7 +92,8 @@ def extend_model(
         )
         checked.add_fp32(features.with_heads(fp32, heads), reference)
         if "int8" in model.precisions:
-            _add_int8(checked, model, features.with_heads(model.graph("int8"), heads), crops, rules)
+            int8 = features.with_heads(unmasked_graph(model, "int8"), heads)
+            _add_int8(checked, model, int8, crops, rules)
 
     hashes = fingerprints(labelled.paths)
     found = _verdicts(held_out, labels, people, rules, np.isin(hashes, seen.network), names, log)
@@ -164,7 +166,7 @@ def _fit(
     rows = np.arange(len(crops))
     if "int8" in model.precisions:
         again = np.sort(np.random.default_rng(0).permutation(rows)[:_INT8_CROPS])
-        quantised, _ = features.extract(model.graph("int8"), crops[again])
+        quantised, _ = features.extract(unmasked_graph(model, "int8"), crops[again])
         blocks = [np.concatenate(pair) for pair in zip(blocks, quantised, strict=True)]
         rows = np.concatenate([rows, again])
     folds = fold_numbers(split_units(labelled))
@@ -194,14 +196,13 @@ def _add_int8(
     expected, first = checked.scores(sample), len(model.spec.attributes)
     expected[:, :first] = score_in_batches(CpuRunner(model.graph("int8"), "int8"), sample)
     earlier, share = model.spec.parity["int8"], first / expected.shape[1]
-    result = parity.check_decisions(
-        CpuRunner(graph, "int8"),
+    checked.add_int8_against(
+        graph,
         parity.Reference("FP32", sample, expected),
         rules,
         max_difference=parity.MAX_DIFFERENCES["int8"],
         unequal_before={key: share * (100 - value) for key, value in earlier.agreement.items()},
     )
-    checked.keep_int8(graph, result)
 
 
 def _verdicts(

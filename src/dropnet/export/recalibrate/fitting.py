@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dropnet.arrays import Decisions, Floats, Indices, Labels
+from dropnet.arrays import Decisions, Floats, Indices, Labels, Scores
 from dropnet.export.recalibrate.targets import fit_to_targets
 from dropnet.model.spec import THRESHOLD_SETS, ModelSpec, Target
 from dropnet.model.thresholds import DecisionRule, rounded, rules_by_set
@@ -80,6 +80,11 @@ def refit(spec: ModelSpec, data: LabelledLogits, targets: Mapping[str, Target]) 
     aimed = {name: target for name, target in targets.items() if name in names}
     rules["f1"], missed = fit_to_targets(rules["f1"], aimed, scores, data.labels, data.people)
     return Refit(calibration, rules, missed)
+
+
+def crop_floor(scores: Scores) -> float:
+    """A tenth of the top score that nearly all of these crops reach. Others may be less clear."""
+    return float(rounded(np.quantile(scores.max(axis=1), 0.002) / 10))
 
 
 def cross_validated(

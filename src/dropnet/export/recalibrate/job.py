@@ -5,18 +5,17 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 from msgspec.structs import replace
 from rich.progress import Progress
 
-from dropnet.crop_checks import unseen_colours
 from dropnet.data import LabelledCrops
 from dropnet.data.fingerprints import fingerprints
 from dropnet.data.split import split_units
 from dropnet.errors import DropnetError
 from dropnet.export import adapting
 from dropnet.export.card import about_in, model_card
-from dropnet.export.checks import FP32_CROPS, CheckedGraphs, augmented_sample
+from dropnet.export.checks import FP32_CROPS, CheckedGraphs, augmented_sample, visible_labels
+from dropnet.export.colour_mask import unmasked_graph
 from dropnet.export.graph_edit import graph_logits, recalibrated
 from dropnet.export.model_files import write_model
 from dropnet.export.new_folder import check_unused
@@ -59,23 +58,22 @@ def calibrate_model(
     adapting.check_enough_people(labelled)
 
     with adapting.decoded(model, labelled, progress) as crops:
-        labels = labelled.labels_in(old)
-        # Their scores are 0 whatever the fit is, so their labels would only mislead it.
-        labels[unseen_colours(old, crops)] = np.nan
+        labels = visible_labels(old.colour_columns(), crops, labelled.labels_in(old))
         names = fitting.refittable(old, labels)
         _check_labels(model, labelled, names, targets, log)
         aims = {name: aim for name in names if (aim := targets.get(name, targets.get("")))}
-        logits = graph_logits(model.graph("fp32"), crops)
+        fp32 = unmasked_graph(model, "fp32")
+        logits = graph_logits(fp32, crops)
         known = fitting.LabelledLogits(logits, labels, labelled.people())
         fit = fitting.refit(old, known, aims)
         expected = fit.calibration.scores(logits[:FP32_CROPS])
         reference = Reference("the starting model, recalibrated", crops[:FP32_CROPS], expected)
-        checked = CheckedGraphs(log)
-        checked.add_fp32(recalibrated(model.graph("fp32"), fit.calibration), reference)
+        checked = CheckedGraphs(log, old.colour_columns())
+        checked.add_fp32(recalibrated(fp32, fit.calibration), reference)
         if "int8" in model.precisions:
             sample, rows = augmented_sample(crops, _INT8_CROPS)
             log(f"Checking INT8 on {len(sample):,} crops and augmented copies.")
-            int8 = recalibrated(model.graph("int8"), fit.calibration)
+            int8 = recalibrated(unmasked_graph(model, "int8"), fit.calibration)
             checked.add_int8(int8, sample, labels[rows], fit.rules)
 
     before = fitting.unchanged(old).decide(logits)
@@ -90,6 +88,7 @@ def calibrate_model(
     spec = replace(
         old,
         thresholds={key: rule.thresholds for key, rule in fit.rules.items()},
+        crop_floor=min(old.crop_floor, fitting.crop_floor(fit.calibration.scores(logits))),
         provenance=adapting.provenance_with(model, labelled),
         recalibrations=(*old.recalibrations, adapting.record(model, labelled, names)),
         targets={name: aim for name, aim in old.targets.items() if name not in names}

@@ -9,8 +9,8 @@ from dropnet.arrays import Crops
 from dropnet.model.spec import Parity
 from dropnet.model.thresholds import rules_by_set
 from dropnet.model_folder import ModelFolder
+from dropnet.runners import open_runner
 from dropnet.runners.base import Runner, score_in_batches
-from dropnet.runners.onnx_runtime import CpuRunner
 from dropnet.scoring.parity import (
     BATCH_SIZES,
     MAX_DIFFERENCES,
@@ -38,7 +38,7 @@ class Gate:
 
     @cached_property
     def _reference(self) -> Reference:
-        fp32 = CpuRunner(self.model.graph("fp32"), "fp32")
+        fp32 = open_runner(self.model, "cpu", "fp32")
         return Reference("FP32", self.crops, score_in_batches(fp32, self.crops))
 
 

@@ -14,6 +14,7 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from dropnet.arrays import Crops, Scores
 from dropnet.errors import CheckFailed, DropnetError
+from dropnet.export.colour_mask import unmasked_graph, with_mask
 from dropnet.export.graph_edit import GraphIndex, tidy
 from dropnet.export.tensorrt.gate import Gate
 from dropnet.export.tensorrt.int8 import int8_candidates, with_int8
@@ -36,12 +37,16 @@ def derive_graph(
     planar: bool = False,
 ) -> onnx.ModelProto:
     """The graph takes uint8 crops like `model.onnx`, or with `planar` float32 [N, 3, H, W]."""
-    fp32 = onnx.load_from_string(model.graph("fp32"))
+    fp32 = onnx.load_from_string(unmasked_graph(model, "fp32"))
     if planar:
         fp32 = with_planar_input(fp32)
     if precision == "int8":
         return _most_int8(model, fp32, gate, log)
-    return in_fp16(fp32) if precision == "fp16" else fp32
+    return _masked(model, in_fp16(fp32) if precision == "fp16" else fp32)
+
+
+def _masked(model: ModelFolder, graph: onnx.ModelProto) -> onnx.ModelProto:
+    return onnx.load_from_string(with_mask(graph.SerializeToString(), model.spec.colour_columns()))
 
 
 def _most_int8(
@@ -54,7 +59,7 @@ def _most_int8(
     rounded = onnx.load_from_string(model.graph("int8")) if "int8" in model.precisions else None
     for spared in sorted({int(share * len(candidates)) for share in _SPARED_SHARES}):
         layers = candidates[spared:]
-        graph = in_fp16(with_int8(fp32, layers, ranges, rounded))
+        graph = _masked(model, in_fp16(with_int8(fp32, layers, ranges, rounded)))
         parity = gate.check(on_cpu(graph, "int8"), "int8", batch_sizes=(32,))
         if parity.passed and min(parity.agreement.values()) >= _WANTED_AGREEMENT:
             break

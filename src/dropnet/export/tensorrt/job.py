@@ -24,6 +24,7 @@ from dropnet.runners.engine_file import (
     Verification,
     check_replaceable,
     model_hash,
+    read_masked_engine,
 )
 from dropnet.runners.onnx_runtime import CudaRunner
 from dropnet.runners.tensorrt_engine import TensorRtRunner
@@ -83,7 +84,7 @@ class EngineJob:
 
     def verify_file(self, path: Path) -> Engine:
         """Checks an engine that was built elsewhere, and takes it into the cache."""
-        engine = Engine.read(path, self._model)
+        engine = read_masked_engine(path, self._model)
         cache = EngineCache(self._model, self._ordinal)
         if engine.record.target != cache.target:
             raise DropnetError(
@@ -106,7 +107,11 @@ class EngineJob:
         cached = None
         with suppress(DropnetError):  # A damaged one is built again.
             cached = cache.find(precision)
-        if cached and cached.record.planar == planar:
+        if (
+            cached
+            and cached.record.planar == planar
+            and not cached.record.lacks_mask_for(self._model)
+        ):
             self._log(f"Checking {cache.path(precision)} again. To build anew, delete it.")
             try:
                 return self._admit(cache, cached)
@@ -138,6 +143,7 @@ class EngineJob:
             max_batch=max(PLANAR_BATCHES if planar else OWN_BATCHES),
             verified="unverified",
             planar=planar,
+            masks_colours=bool(self._model.spec.needs_colour),
         )
         return Engine(plan, record)
 
