@@ -128,14 +128,26 @@ def test_it_can_be_extended_again_with_a_group_on_the_same_crops(
         assert after.tags == [*before.tags, f"shoes_{list(SHOES)[number % 3]}"]
 
 
-def test_a_new_category_joins_the_models_group(model_copy, folder, others, tmp_path):
-    spec = json.loads((model_copy / "spec.json").read_text()) | {"needs_colour": ["upper_red"]}
-    (model_copy / "spec.json").write_text(json.dumps(spec))
+def test_a_catch_all_category_leaves_the_old_colours_and_needs_colour(model_copy, folder, tmp_path):
+    changed(model_copy, needs_colour=["upper_red"])
+    table = write_table(folder, "upper.csv", upper=lambda n: "other" if vest(n) else "blue")
+    assert "lacks some of those: upper_other" in extend(model_copy, table, tmp_path / "out").output
+    old, new = Tagger(model_copy), Tagger(tmp_path / "out")
+    pictures = [*PEOPLE, *sorted(folder.glob("?.png"))]
+    before, after = old.tag(pictures), new.tag(pictures)
+    assert [result.vector for result in before] == [result.vector[:30] for result in after]
+    assert any("upper_other" in result.tags for result in after)
+    assert new.model.spec.needs_colour == ("upper_red", "upper_other")
+
+
+def test_a_new_category_joins_a_group_whose_members_are_all_labelled(
+    model_copy, folder, others, tmp_path
+):
+    changed(model_copy, groups={"upper": ["upper_blue"]})
     table = write_table(folder, "upper.csv", upper=lambda n: "lime" if vest(n) else "blue")
     assert "compete for its tag: upper_lime" in extend(model_copy, table, tmp_path / "out").output
-    tagger = Tagger(tmp_path / "out")
-    assert tagger.model.spec.needs_colour == ("upper_red", "upper_lime")
-    assert [tag for tag in tagger.tag(others)[0].tags if "upper" in tag] == ["upper_lime"]
+    [result] = Tagger(tmp_path / "out", overrides={"upper_blue": 0}).tag(others[:1])
+    assert "upper_lime" in result.tags and "upper_blue" not in result.tags
 
 
 def test_a_new_colour_is_not_called_usable_from_grey_crops(model_copy, folder, tmp_path):

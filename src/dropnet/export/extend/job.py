@@ -22,6 +22,7 @@ from dropnet.export.colour_mask import unmasked_graph
 from dropnet.export.extend.graph import Features
 from dropnet.export.model_files import write_model
 from dropnet.export.new_folder import check_unused
+from dropnet.model.groups import new_colours, widened_groups
 from dropnet.model.spec import CROP_ATTRIBUTE, ModelSpec, Vocabulary
 from dropnet.model.thresholds import DecisionRule, rules_by_set
 from dropnet.model_folder import ModelFolder
@@ -67,6 +68,8 @@ def extend_model(
     adapting.check_enough_people(labelled)
     log(f"Fitting {len(names)} new attributes on {len(labelled):,} crops.")
 
+    colours = [name for name in new_colours(old, labelled.vocabulary) if name in names]
+    needs_colour = (*old.needs_colour, *colours)
     people, own = labelled.people(), labels[:, first:]
     with adapting.decoded(model, labelled, progress) as crops:
         fp32 = unmasked_graph(model, "fp32")
@@ -74,7 +77,6 @@ def extend_model(
         blocks, old_logits = features.extract(fp32, crops)
         heads = _fit(model, features, blocks, crops, own, labelled)
         held_out = sigmoid(np.hstack([old_logits, heads.held_out[: len(own)]]))
-        needs_colour = (*old.needs_colour, *_new_colours(old, vocabulary))
         checked = CheckedGraphs(log, vocabulary.columns_of(needs_colour))
         labels = visible_labels(checked.colour_columns, crops, labels)
         own = labels[:, first:]
@@ -139,15 +141,17 @@ def _wider_vocabulary(
     if CROP_ATTRIBUTE in new:
         raise DropnetError(f"The name {CROP_ATTRIBUTE} is reserved. Give that column another name.")
 
-    groups = dict(old.groups)
-    for group, members in given.groups.items():
-        # A group of the table is the model's group if they share a member, or else their name.
-        same = next((key for key, own in old.groups.items() if set(own) & set(members)), group)
-        joining = [name for name in members if name in new]
-        if joining and same in old.groups:
-            log(f"These join the group {same}, and compete for its tag: {', '.join(joining)}")
-        groups[same] = (*groups.get(same, ()), *joining)
-    return vocabulary_of([*old.attributes, *new], groups)
+    vocabulary = vocabulary_of([*old.attributes, *new], widened_groups(old, given))
+    for group, members in vocabulary.groups.items():
+        joined = ", ".join(name for name in members if name in new)
+        if joined and group in old.groups:
+            log(f"These join the group {group}, and compete for its tag: {joined}")
+        elif joined and group not in given.groups:
+            log(
+                "These do not compete with the model's own categories, since the table lacks some "
+                f"of those: {joined}"
+            )
+    return vocabulary
 
 
 def _fit(
@@ -171,14 +175,6 @@ def _fit(
         rows = np.concatenate([rows, again])
     folds = fold_numbers(split_units(labelled))
     return fit_heads(blocks, labels[rows], labelled.people()[rows], folds[rows])
-
-
-def _new_colours(old: ModelSpec, vocabulary: Vocabulary) -> list[str]:
-    """The attributes that have joined a group of colours."""
-    colours = [key for key, members in old.groups.items() if set(members) & set(old.needs_colour)]
-    return [
-        name for key in colours for name in vocabulary.groups[key] if name not in old.attributes
-    ]
 
 
 def _add_int8(

@@ -1,0 +1,35 @@
+"""How a label table's categories join the exclusive groups of a model that it adds to."""
+
+from itertools import count
+
+from dropnet.model.spec import ModelSpec, Vocabulary
+
+
+def widened_groups(old: Vocabulary, given: Vocabulary) -> dict[str, tuple[str, ...]]:
+    """The model's groups, with the new categories of `given`, which is spelled as the model is.
+
+    New categories join a group only if their column also has all of that group's members. With
+    `upper` = red, blue, other, the labels do not tell `other` from the model's black, so it must
+    not compete with it. Such categories get a group of their own.
+    """
+    groups = dict(old.groups)
+    for column, categories in given.groups.items():
+        if new := tuple(name for name in categories if name not in old.attributes):
+            whole = (key for key, own in old.groups.items() if own and {*own} <= {*categories})
+            names = (column if number == 1 else f"{column}_{number}" for number in count(1))
+            group = next(whole, None) or next(name for name in names if name not in groups)
+            groups[group] = (*groups.get(group, ()), *new)
+    return groups
+
+
+def new_colours(old: ModelSpec, given: Vocabulary) -> tuple[str, ...]:
+    """The new categories that need colour, since their column is one of the model's colours."""
+    colours = {*old.needs_colour}
+    colour_groups = [key for key, members in old.groups.items() if colours & {*members}]
+    return tuple(
+        name
+        for column, categories in given.groups.items()
+        if column in colour_groups or colours & {*categories}
+        for name in categories
+        if name not in old.attributes
+    )
