@@ -34,10 +34,12 @@ if importlib.util.find_spec("pyspng"):
 def measure(tagger, files, decoders):
     """CPU microseconds a crop, each the best of seven rounds in which all steps take turns."""
     contents = [file.read_bytes() for file in files]
-    crops = np.array([tagger.prepare("", file).crop for file in files])
+    crops = np.array([tagger.pipeline.prepare("", file).crop for file in files])
     steps = [
         lambda: tagger.tag(map(str, files)),
-        lambda: [tagger.runner(crops[start : start + 32]) for start in range(0, len(crops), 32)],
+        lambda: [
+            tagger.pipeline.runner(crops[start : start + 32]) for start in range(0, len(crops), 32)
+        ],
         *(lambda decode=decode: deque(map(decode, contents), 0) for decode in decoders),
     ]
     rounds = np.empty((7, len(steps)))

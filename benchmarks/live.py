@@ -20,7 +20,7 @@ import numpy as np
 
 from dropnet import Tagger
 from dropnet.scenes.live import LiveFrames, tag_live
-from dropnet.scenes.scene import Models, SceneTagger
+from dropnet.scenes.scene import SceneModels, SceneTagger
 from dropnet.scenes.video import Video
 from dropnet.scenes.video_tagger import USUAL_FPS, VideoTagger
 
@@ -64,7 +64,7 @@ def main() -> None:
     parser.add_argument("--detector")
     options = parser.parse_args()
     seconds = 60 * options.minutes
-    models = Models([SceneTagger(Tagger(options.model), options.detector)])
+    models = SceneModels([SceneTagger(Tagger(options.model), options.detector)])
     lags, records, memory = [[] for _ in range(PARTS)], [0] * PARTS, [0.0] * PARTS
     restarts, recoveries = [], []
 

@@ -16,15 +16,15 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from msgspec.structs import replace
 
-from dropnet import Result, Tagger
+from dropnet import Tagger
 from dropnet.data import LabelledCrops, read_data_set
+from dropnet.results import Batch
 from dropnet.search.query import Query, parse_conditions
 from dropnet.search.ranking import cosine_similarity, rank
 from dropnet.search.reading import read_blocks
-from dropnet.tagging.layout import Layout
-from dropnet.tagging.result_file import open_result_file
+from dropnet.tagging.layout import ResultLayout
+from dropnet.tagging.resuming import open_result_file
 
 TOP = 10
 FORMATS = ("jsonl", "csv", "parquet")
@@ -87,9 +87,9 @@ def print_similarity(tagger: Tagger, crops: LabelledCrops) -> None:
     print(f"| The same by chance | {np.mean(by_chance):.1%} |")
 
 
-def write_results(path: Path, results: list[Result], names: tuple[str, ...]) -> Path:
-    with open_result_file(path, Layout(tuple(names)), {"benchmark": True}) as file:
-        file.add(file.encode(results))
+def write_results(path: Path, batches: list[Batch], names: tuple[str, ...]) -> Path:
+    with open_result_file(path, ResultLayout(names), {"benchmark": True}) as file:
+        file.add(file.encode(batches))
     return path
 
 
@@ -127,11 +127,9 @@ def main() -> None:
 
     tagger, crops = Tagger(options.model), read_data_set(options.data).test
     names = tuple(tagger.attributes)
-    results = [
-        replace(r, source=f"crops/{Path(r.source).name}") for r in tagger.stream(crops.paths)
-    ]
+    batches = list(tagger.pipeline.tag_all((f"crops/{Path(p).name}", p) for p in crops.paths))
     with TemporaryDirectory() as folder:
-        files = [write_results(Path(folder, f"test.{kind}"), results, names) for kind in FORMATS]
+        files = [write_results(Path(folder, f"test.{kind}"), batches, names) for kind in FORMATS]
         if options.only != "cost":
             labelled = tuple(name for name in names if name in crops.vocabulary.attributes)
             print_precision(files[0], crops, labelled)

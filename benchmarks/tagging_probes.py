@@ -70,7 +70,7 @@ def bare(paths, model, seconds):
     """The network on decoded crops."""
     tagger = Tagger(model, device="cpu")
     batches = list(repeat(crops_of(paths[:BATCH_SIZE], tagger), CORES))
-    return {"rate": BATCH_SIZE * rate_on_all_cores(tagger.runner, batches, float(seconds))}
+    return {"rate": BATCH_SIZE * rate_on_all_cores(tagger.pipeline.runner, batches, float(seconds))}
 
 
 def decoders(paths, model, seconds):
@@ -129,17 +129,17 @@ def job(paths, model, output, runner="real"):
 
     def timed(*arguments, **options):
         started, cpu = time.perf_counter(), time.process_time()
-        tally = real(*arguments, **options)
-        measured["rate"] = tally.rows / (time.perf_counter() - started)
-        measured["parent"] = 1e6 * (time.process_time() - cpu) / tally.rows
+        counts = real(*arguments, **options)
+        measured["rate"] = counts.done / (time.perf_counter() - started)
+        measured["parent"] = 1e6 * (time.process_time() - cpu) / counts.done
         measured["workers"] = (
-            1e6 * sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) / tally.rows
+            1e6 * sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) / counts.done
         )
-        return tally
+        return counts
 
     if runner == "free":
         tagger = Tagger(model, device="cpu")
-        free = FreeRunner(tagger.runner(crops_of(paths[:BATCH_SIZE], tagger)))
+        free = FreeRunner(tagger.pipeline.runner(crops_of(paths[:BATCH_SIZE], tagger)))
         dropnet.tagger.open_runner = lambda *_: free
     folder_tagging.tag_into_file = timed
     command = ["tag", str(Path(paths[0]).parent), "-m", model, "--device", "cpu", "-o", output]

@@ -24,7 +24,7 @@ import numpy as np
 from dropnet import Tagger, TrackTagger
 from dropnet.images import is_video
 from dropnet.images.boxes import intersections
-from dropnet.scenes.scene import Models, SceneTagger
+from dropnet.scenes.scene import SceneModels, SceneTagger
 from dropnet.scenes.tracks import SETTLED_CROPS
 from dropnet.scenes.video import Video
 from dropnet.scenes.video_tagger import VideoTagger
@@ -86,7 +86,7 @@ def speed(options: argparse.Namespace) -> None:
     before, now = (own.records for own in rounds[0].values())
     if is_video(str(options.path)):  # A track's record has one frame's box, and this has all.
         scenes = SceneTagger(Tagger(options.model), options.detector)
-        tagger, now = VideoTagger(Models([scenes]), "", fps=1000), []
+        tagger, now = VideoTagger(SceneModels([scenes]), "", fps=1000), []
         for frame in Video(str(options.path)):
             tagger.step(frame.pixels(), frame.number, frame.time)
             now += [result.to_dict() for result in tagger.in_view()]

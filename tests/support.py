@@ -4,10 +4,13 @@ import csv
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
+
+from dropnet.results import Batch, Place, results_of
 
 ROOT = Path(__file__).parents[1]
 PEOPLE = sorted((ROOT / "examples/people").glob("*.jpg"))
@@ -60,3 +63,52 @@ def changed(folder, **fields):
     spec = folder / "spec.json"
     spec.write_text(json.dumps(json.loads(spec.read_text()) | fields))
     return folder
+
+
+def use_runner(tagger, score, **settings):
+    """Has a function score a tagger's crops. `settings` replace its `device` or `batch_size`."""
+
+    def runner(crops):
+        return score(crops)
+
+    for name in ("device", "precision", "batch_size"):
+        setattr(runner, name, settings.get(name, getattr(tagger.pipeline.runner, name)))
+    tagger.pipeline = replace(tagger.pipeline, runner=runner)
+    return tagger
+
+
+def commit_every(rows, monkeypatch):
+    """Has a job commit after so many rows, which takes batches that are no longer."""
+    monkeypatch.setattr("dropnet.tagging.folder_tagging.COMMIT_ROWS", rows)
+    monkeypatch.setattr("dropnet.runners.onnx_runtime.CpuRunner.batch_size", rows)
+    monkeypatch.setattr("dropnet.pipeline._LONE_THREAD_BATCH", rows)
+
+
+def for_taggers(job, *taggers):
+    """Notes on a job the pipelines that `records` runs it with."""
+    job.pipelines = [tagger.pipeline for tagger in taggers]
+    return job
+
+
+def records(job, paths=None):
+    parts = job.run(job.pipelines, job.files if paths is None else paths)
+    return results_of(batch for part in parts for batch in part.batches)
+
+
+def as_batches(results, attributes):
+    """Made-up records, as a writer takes them. `attributes` serve for those without scores."""
+    for result in results:
+        names = tuple(result.scores or attributes)
+        yield Batch(
+            names,
+            [result.source],
+            [Place(**{name: getattr(result, name) for name in Place.__struct_fields__})],
+            [result.tags],
+            [result.withheld],
+            [result.error],
+            np.array([result.scores is not None]),
+            np.array([result.vector is not None]),
+            np.array([[(result.scores or {}).get(name, 0) for name in names]], float),
+            np.array([result.vector or [0] * len(names)], bool),
+            np.array([[name in (result.unknown or ()) for name in names]]),
+        )

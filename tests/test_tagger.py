@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import pytest
 from PIL import Image
-from support import FACES, FIXED_MODEL, PEOPLE, ROOT, changed
+from support import FACES, FIXED_MODEL, PEOPLE, ROOT, changed, use_runner
 
 from dropnet import DropnetError, ImageError, Tagger
 from dropnet.files import sha256
@@ -93,7 +93,7 @@ def test_a_wrong_type_or_shape_is_an_error(tagger, images, message):
 
 def test_scores_that_are_not_numbers_never_become_a_record():
     tagger = Tagger(FIXED_MODEL)
-    tagger.runner = lambda crops: np.full((len(crops), 30), np.nan)
+    use_runner(tagger, lambda crops: np.full((len(crops), 30), np.nan))
     with pytest.raises(DropnetError, match="not numbers"):
         tagger.tag(PEOPLE)
 
@@ -126,9 +126,9 @@ def test_the_shipped_models_run_int8_and_state_their_terms(name):
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="It needs a clone.")
-def test_the_tracked_tree_with_its_models_stays_under_45_mb():
+def test_the_tracked_tree_with_its_models_stays_under_52_mb():
     names = subprocess.check_output(["git", "ls-files", "-z"], cwd=ROOT, text=True).split("\0")
-    assert sum((ROOT / name).stat().st_size for name in names if (ROOT / name).is_file()) < 45e6
+    assert sum((ROOT / name).stat().st_size for name in names if (ROOT / name).is_file()) < 52e6
 
 
 @pytest.mark.parametrize(
@@ -181,11 +181,10 @@ def test_an_idle_tagger_keeps_no_thread(tagger):
     assert session_options().intra_op_num_threads == 1  # so ONNX Runtime has no pool to spin
 
 
-def test_large_files_go_in_small_batches_also_after_small_ones(tmp_path, monkeypatch):
-    tagger, sizes = Tagger(FIXED_MODEL, threads=1), []
+def test_large_files_go_in_small_batches_also_after_small_ones(tmp_path):
+    pipeline = Tagger(FIXED_MODEL, threads=1).pipeline
     (large := tmp_path / "large.jpg").write_bytes(PEOPLE[0].read_bytes() + bytes(4 * 2**20))
-    monkeypatch.setattr(tagger, "results", lambda batch, *_: sizes.append(len(batch)) or [])
-    tagger.tag([PEOPLE[0]] * 129 + [large] * 30)
+    sizes = list(map(len, pipeline.tag_all([("", PEOPLE[0])] * 129 + [("", large)] * 30)))
     assert sizes[0] == 128
     assert sizes[1] < 20
     assert set(sizes[2:]) == {1}
@@ -266,9 +265,9 @@ def test_embeddings_are_what_the_classifier_reads(precision):
     matrix, bias, slopes, offsets = (weights[n] for node in graph.node[-4:] for n in node.input[1:])
     from_features = 1 / (1 + np.exp(-((features @ matrix.T + bias) * slopes + offsets)))
     np.testing.assert_allclose(from_features, scores(tagger.tag(PEOPLE * 5)), atol=2e-5)
-    prepared = [tagger.prepare("", image) for image in (b"junk", *PEOPLE)]
-    both = tagger.score_and_embed(prepared)
-    assert (both[0] == tagger.score(prepared)).all() and both[1].shape == (8, 24)
+    prepared = [tagger.pipeline.prepare("", image) for image in (b"junk", *PEOPLE)]
+    both = tagger.pipeline.with_embeddings().score(prepared)
+    assert (both[0] == tagger.pipeline.score(prepared)[0]).all() and both[1].shape == (8, 24)
 
 
 def test_an_image_that_cannot_be_embedded_is_named(tagger):

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from dropnet.arrays import Crops, Indices, Pixels, Scores
 from dropnet.model.spec import ModelSpec
 
+MIN_SIDE = 12  # in pixels. A smaller crop is withheld.
 # In levels of 255:
 _LEAST_CONTRAST = 2  # the standard deviation of a picture that is not blank
 LEAST_COLOUR = 1.3  # the root mean square of the chroma that a tint does not explain

@@ -1,12 +1,16 @@
-"""The result record, which is the same in Python, JSON Lines and REST."""
+"""Results: as a batch of columns, and as the record that Python, JSON Lines and REST share."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, compress, groupby
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import msgspec
+import numpy as np
 from msgspec import Struct
+from msgspec.structs import asdict
 
-from dropnet.arrays import Decisions, Scores
+from dropnet.arrays import Decisions, Embeddings, Scores
 from dropnet.errors import ImageError
 
 # For a field that is None only with an error. As typeshed does for such rare cases, this lets a
@@ -15,9 +19,6 @@ if TYPE_CHECKING:
     _MaybeNone: TypeAlias = Any
 else:
     _MaybeNone = None
-
-# Turns a batch's decisions and rounded scores into each record's `vector` and `scores`.
-Numbers: TypeAlias = Callable[[Decisions, Scores], Iterable[tuple[Any, Any]]]
 
 
 class Reason(Struct, frozen=True):
@@ -41,15 +42,9 @@ class Track(Struct, frozen=True, omit_defaults=True):
     state: str | None = None  # in live input: "settled" or "ended"
 
 
-class Result(Struct, frozen=True, omit_defaults=True):
-    """One crop's or track's result. With an `error`, it has no tags, vector or scores."""
+class Place(Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """Where in its source a record's crop is, and whose it is. A whole image has none of this."""
 
-    source: str
-    tags: list[str] | _MaybeNone = None
-    vector: list[int] | None = None  # in the order of `scores`; None if withheld
-    scores: dict[str, float] | _MaybeNone = None
-    withheld: Reason | None = None  # why a readable image has no tags
-    error: Reason | None = None
     box: list[int] | None = None  # x1, y1, x2, y2 of a crop that was cut from the upright image
     box_id: str | None = None  # what the file of boxes calls it
     confidence: float | None = None  # the detector's
@@ -58,6 +53,21 @@ class Result(Struct, frozen=True, omit_defaults=True):
     track: Track | None = None  # With it, `scores` are pooled, and `box` is the best crop.
     model: str | None = None  # only where one job runs several models
     person: int | None = None  # shared by the records of a person and of their face
+
+
+WHOLE_IMAGE = Place()
+
+
+class Result(Place, frozen=True):
+    """One crop's or track's result. With an `error`, it has no tags, vector or scores."""
+
+    source: str
+    tags: list[str] | _MaybeNone = None
+    vector: list[int] | None = None  # in the order of `scores`; None if withheld
+    scores: dict[str, float] | _MaybeNone = None
+    withheld: Reason | None = None  # why a readable image has no tags
+    error: Reason | None = None
+    unknown: list[str] | None = None  # the attributes that the crop cannot show, if there are any
 
     def to_dict(self) -> dict[str, Any]:
         """The record as JSON has it."""
@@ -69,5 +79,76 @@ class Result(Struct, frozen=True, omit_defaults=True):
         return f"{reason.code}: {reason.message}" if reason else ", ".join(self.tags or "-")
 
 
-def json_lines(results: list[Result]) -> bytes:
+@dataclass(frozen=True)
+class Batch:
+    """One model's records, as columns. A matrix has a column for each of `attributes`."""
+
+    attributes: tuple[str, ...]
+    sources: list[str]
+    places: list[Place]
+    tags: list[list[str] | None]
+    withheld: list[Reason | None]
+    errors: list[Reason | None]
+    scored: Decisions  # [N]: the records that have scores
+    decided: Decisions  # [N]: those among them that are not withheld
+    scores: Scores  # rounded as records show them, and 0 in the other rows
+    decisions: Decisions
+    unknown: Decisions
+    embeddings: Embeddings | None = None  # They count in the decided rows.
+
+    def __len__(self) -> int:
+        return len(self.sources)
+
+    def unknown_names(self) -> list[list[str] | None]:
+        names: list[list[str] | None] = [None] * len(self)
+        for row in np.flatnonzero(self.unknown.any(axis=1)).tolist():
+            names[row] = list(compress(self.attributes, self.unknown[row].tolist()))
+        return names
+
+    def rows(
+        self, vectors: Iterable[Any], scores: Iterable[Any]
+    ) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
+        """The positional and the keyword arguments of each record, with the caller's numbers."""
+        fields = zip(
+            self.sources,
+            self.tags,
+            _where(self.decided, vectors),
+            _where(self.scored, scores),
+            self.withheld,
+            self.errors,
+            self.unknown_names(),
+            strict=True,
+        )
+        places = ({} if place is WHOLE_IMAGE else asdict(place) for place in self.places)
+        return zip(fields, places, strict=True)
+
+    def results(self) -> list[Result]:
+        by_name = (dict(zip(self.attributes, row, strict=True)) for row in self.scores.tolist())
+        rows = self.rows(self.decisions.view(np.uint8).tolist(), by_name)
+        return [Result(*fields, **place) for fields, place in rows]
+
+
+def _where(wanted: Decisions, values: Iterable[Any]) -> Iterable[Any]:
+    pairs = zip(wanted.tolist(), values, strict=True)
+    return values if wanted.all() else (value if is_wanted else None for is_wanted, value in pairs)
+
+
+def joined(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Joins neighbours that have the same attributes, since each batch costs a writer time."""
+    for attributes, run in groupby(filter(None, batches), lambda batch: batch.attributes):
+        columns = zip(*(list(vars(batch).values())[1:] for batch in run), strict=True)
+        yield Batch(attributes, *map(_joined_column, columns))
+
+
+def _joined_column(parts: Sequence[Any]) -> Any:
+    if len(parts) == 1 or parts[0] is None:
+        return parts[0]
+    return list(chain(*parts)) if isinstance(parts[0], list) else np.concatenate(parts)
+
+
+def results_of(batches: Iterable[Batch]) -> list[Result]:
+    return [result for batch in batches for result in batch.results()]
+
+
+def json_lines(results: Sequence[Place]) -> bytes:
     return msgspec.json.Encoder().encode_lines(results)

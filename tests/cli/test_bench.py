@@ -3,7 +3,7 @@ import shutil
 from itertools import count
 
 import pytest
-from support import FIXED_MODEL, PEOPLE
+from support import FIXED_MODEL, PEOPLE, use_runner
 from typer.testing import CliRunner
 
 from dropnet import DropnetError, Tagger, runners
@@ -60,8 +60,13 @@ def test_a_rate_is_the_crops_that_were_scored_over_the_time_they_took(monkeypatc
         return crops
 
     monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0])
-    tagger.runner = quarter_second_runner
-    assert timing.Bench(tagger, {"a": tagger.prepare("a", PEOPLE[0])}, 2).network_rate(1) == 4 * 32
+    use_runner(tagger, quarter_second_runner)
+    assert (
+        timing.Bench(
+            tagger.pipeline, {"a": tagger.pipeline.prepare("a", PEOPLE[0])}, 2
+        ).network_rate(1)
+        == 4 * 32
+    )
 
 
 @pytest.mark.parametrize("arguments", [["--seconds", "0"], ["--seconds", "nan"], ["src"]])

@@ -1,10 +1,11 @@
 """The job's parts on their own, without a cluster."""
 
 import json
+import os
 import socket
 from dataclasses import replace
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pyarrow as pa
@@ -17,17 +18,12 @@ from dropnet.cluster import driver
 from dropnet.cluster.inputs import Inputs
 from dropnet.cluster.worker import PartTagger, Setup
 from dropnet.files import sha256
+from dropnet.images import decode
 from dropnet.images.walk import ImageWalk
 from dropnet.tagging.folder_tagging import tag_into_file
 from dropnet.tagging.journal import open_journal
 from dropnet.tagging.parquet_folder import ParquetFolder, part_name
 from dropnet.tagging.storage import open_store
-
-# As `sitecustomize.py`, it stands in for a decoder that crashes.
-CRASH = """
-import os, sys
-sys.addaudithook(lambda event, on: event == "open" and "fatal.jpg" in str(on[0]) and os._exit(139))
-"""
 
 
 class Death(BaseException):
@@ -43,27 +39,30 @@ def part(tmp_path):
     plan = output.plan(paths)
     setup = Setup(__version__, "small", "/own", None, {}, "cpu", "auto", 1, str(tmp_path), [])
 
-    def attempt(tagger, run="first", **changes):
-        worker = PartTagger(replace(setup, run=run, **changes), output, plan)
-        worker._tagger = tagger
+    def attempt(pipeline, run="first"):
+        worker = PartTagger(replace(setup, run=run), output, plan)
+        worker._pipeline = pipeline
         return worker(pa.table({"item": [0]})).to_pylist()[0]
 
     def die():
-        with pytest.raises(Death):
-            attempt(Mock(map_prepared=Mock(side_effect=Death)))
+        with patch.object(PartTagger, "_tag", side_effect=Death), pytest.raises(Death):
+            attempt(None)
 
     return SimpleNamespace(paths=paths, attempt=attempt, die=die)
 
 
 @pytest.mark.slow
 def test_an_image_that_kills_its_reader_fails_alone(part, tagger, tmp_path, monkeypatch):
-    (tmp_path / "sitecustomize.py").write_text(CRASH)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    def crashing(image, **options):
+        return os._exit(139) if image.endswith("fatal.jpg") else decode(image, **options)
+
     part.die()
-    assert part.attempt(tagger) == {"name": part_name(0), "rows": 3, "failed": 1}
+    with monkeypatch.context() as decoder:
+        decoder.setattr("dropnet.pipeline.decode", crashing)
+        assert part.attempt(tagger.pipeline) == {"name": part_name(0), "rows": 3, "failed": 1}
     first, fatal, last = rows = pq.read_table(tmp_path / "out" / part_name(0)).to_pylist()
     assert [row["source"] for row in rows] == part.paths
-    assert "crashes the decoder" in fatal["error"]["message"]
+    assert fatal["error"]["code"] == "decoder_crashed"
     assert [first["tags"], last["tags"]] == [result.tags for result in tagger.tag(PEOPLE[:2])]
 
 
@@ -71,12 +70,12 @@ def test_an_image_that_kills_its_reader_fails_alone(part, tagger, tmp_path, monk
 def test_a_part_on_which_every_worker_dies_stops_only_this_run(part, tagger):
     for _ in range(4):
         part.die()
-    assert "4 workers have died on part-0000000.parquet" in part.attempt(tagger)["problem"]
-    assert part.attempt(tagger, run="second")["rows"] == 3
+    assert "4 workers have died on part-0000000.parquet" in part.attempt(tagger.pipeline)["problem"]
+    assert part.attempt(tagger.pipeline, run="second")["rows"] == 3
 
 
 def test_a_part_holds_embeddings_and_names_the_drivers_model(part, tagger, tmp_path):
-    part.attempt(tagger, embeddings=True)
+    part.attempt(tagger.pipeline.with_embeddings())
     table = pq.read_table(tmp_path / "out" / part_name(0))
     expected = tagger.embed([PEOPLE[0], PEOPLE[0], PEOPLE[1]])
     np.testing.assert_allclose(table["embedding"].to_pylist(), expected, atol=1e-5)
@@ -86,17 +85,19 @@ def test_a_part_holds_embeddings_and_names_the_drivers_model(part, tagger, tmp_p
 
 def fingerprints(tagger, folder):
     job = driver.ClusterJob(Inputs([str(folder)]), None, tagger.model, {}, "cpu", "auto", None)
-    return job._settings(SimpleNamespace(device="cpu", precision=tagger.precision), tagger.rule)
+    return job._settings(
+        SimpleNamespace(device="cpu", precision=tagger.precision), tagger.pipeline.rule
+    )
 
 
 def test_a_job_has_one_fingerprint_on_a_cluster_and_on_one_machine(tagger, tmp_path):
-    tag_into_file(tagger, ImageWalk([PEOPLE[0].parent]), tmp_path / "out.jsonl")
+    tag_into_file([tagger.pipeline], ImageWalk([PEOPLE[0].parent]), tmp_path / "out.jsonl")
     with open_journal(tmp_path / "out.jsonl") as journal:
         assert json.loads(json.dumps(fingerprints(tagger, PEOPLE[0].parent)[0])) == journal.settings
 
 
 def test_a_job_that_the_first_release_began_goes_on_with_the_same_settings_only(tagger, tmp_path):
-    rule, place = tagger.rule, f"{tmp_path}\0{tmp_path.resolve()}"
+    rule, place = tagger.pipeline.rule, f"{tmp_path}\0{tmp_path.resolve()}"
     folder = ParquetFolder(open_store(str(tmp_path / "out")))
     folder.claim(
         {

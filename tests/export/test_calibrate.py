@@ -100,7 +100,7 @@ def test_the_weights_to_fine_tune_from_give_the_new_scores(tiny_run, calibrated,
     tagger = Tagger(calibrated, precision="fp32")
     crops = np.stack([load_crop(image, tagger.model.spec.input_size) for image in images])
     np.testing.assert_allclose(
-        network_scores(tiny_run, calibrated, crops), tagger.runner(crops), atol=0.005
+        network_scores(tiny_run, calibrated, crops), tagger.pipeline.runner(crops), atol=0.005
     )
 
 

@@ -74,7 +74,7 @@ def test_the_folder_follows_the_design(tiny_model):
 
 def test_the_weights_to_fine_tune_from_give_the_models_scores(tiny_run, tiny_model):
     crops = read_samples(tiny_run).validation_crops
-    expected = Tagger(tiny_model, precision="fp32").runner(crops)
+    expected = Tagger(tiny_model, precision="fp32").pipeline.runner(crops)
     np.testing.assert_allclose(network_scores(tiny_run, tiny_model, crops), expected, atol=0.005)
     with safe_open(tiny_model / "weights.safetensors", "numpy") as file:
         assert json.loads(file.metadata()["attributes"]) == ["red_top", "green_bottom"]

@@ -18,11 +18,12 @@ from dropnet.export.tensorrt.views import crop_views
 
 tagger = Tagger("pedestrian")
 crops = crop_views([], tagger.model.spec.input_size)
-expected = Tagger("pedestrian", device="cpu", precision="fp32").runner(crops[:400])
+expected = Tagger("pedestrian", device="cpu", precision="fp32").pipeline.runner(crops[:400])
 limit = {"fp32": 1e-4, "fp16": 0.05, "int8": 0.25}[tagger.precision]
 parts = [slice(start, start + size) for start in range(0, 50, 10) for size in (1, 33, 150, 300)]
 with ThreadPoolExecutor(4) as pool:
-    for part, scores in zip(parts, pool.map(lambda part: tagger.runner(crops[part]), parts)):
+    scored = pool.map(lambda part: tagger.pipeline.runner(crops[part]), parts)
+    for part, scores in zip(parts, scored):
         assert abs(scores - expected[part]).max() < limit
 print(tagger.device)
 """

@@ -51,7 +51,7 @@ def test_an_engine_that_fails_is_not_kept(stand_in_gpu, job, tmp_path, precision
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
 def test_a_dead_rare_attribute_fails_though_nearly_all_decisions_are_equal(tagger, precision):
     gate = Gate(tagger.model, crop_views([], tagger.model.spec.input_size)[:64])
-    fp32 = Tagger(tagger.model.path, precision="fp32").runner
+    fp32 = Tagger(tagger.model.path, precision="fp32").pipeline.runner
     scores = fp32(gate.crops)
     rates = (scores >= list(tagger.model.spec.thresholds["balanced"].values())).mean(axis=0)
     alive = np.arange(len(rates)) != np.where(scores.max(axis=0) > 0.3, rates, 1).argmin()

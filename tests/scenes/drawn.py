@@ -5,12 +5,14 @@ from pathlib import Path
 import av
 import cv2
 import numpy as np
+from support import for_taggers, use_runner
 
 from dropnet.images.boxes import Detections
 from dropnet.images.walk import ImageWalk
 from dropnet.scenes.detectors import Detector, Framing
-from dropnet.scenes.scene import Models, SceneTagger
+from dropnet.scenes.scene import SceneModels, SceneTagger
 from dropnet.tagging.detected_boxes import DetectedBoxes
+from dropnet.tagging.given_boxes import GivenBoxes
 
 RED, BLUE = (255, 0, 0), (0, 0, 255)
 
@@ -55,13 +57,15 @@ DETECTOR = Detector("person", blobs, "", 0.5, Framing(margin=0))
 
 
 def job_of(tagger, path, detector=DETECTOR, **options):
-    return DetectedBoxes(
-        Models([SceneTagger(tagger, detector)]), ImageWalk([Path(path)], videos=True), **options
+    models, files = (
+        SceneModels([SceneTagger(tagger, detector)]),
+        ImageWalk([Path(path)], videos=True),
     )
+    return for_taggers(DetectedBoxes(models, files, **options), tagger)
 
 
-def records(job):
-    return [result for portion in job.portions(job.files) for result in portion.results]
+def given_job(tagger, *arguments, **options):
+    return for_taggers(GivenBoxes(*arguments, **options), tagger)
 
 
 def two_walkers():
@@ -88,5 +92,4 @@ def with_scores(tagger_with, rows):
         thresholds={name: dict.fromkeys(names, 0.5) for name in spec.thresholds},
     )
     scores = iter([female, *[0] * (len(names) - 2), is_crop] for female, is_crop in rows)
-    tagger.runner = lambda crops: np.array([next(scores) for _ in crops], float)
-    return tagger
+    return use_runner(tagger, lambda crops: np.array([next(scores) for _ in crops], float))

@@ -19,7 +19,7 @@ import onnx
 import pytest
 from PIL import Image
 from scenes.drawn import DETECTOR, blobs
-from support import DROPNET, FACES, FIXED_MODEL, dropnet
+from support import DROPNET, FACES, FIXED_MODEL, dropnet, use_runner
 
 from dropnet import DropnetError, Tagger, TrackTagger
 from dropnet.arrays import InputSize
@@ -31,7 +31,7 @@ from dropnet.scenes.detectors import Framing, open_detector, weights
 from dropnet.scenes.detectors.network import with_free_size
 from dropnet.scenes.detectors.tiles import Tiled
 from dropnet.scenes.detectors.yunet import YuNet
-from dropnet.scenes.scene import Models, SceneTagger, scene_taggers
+from dropnet.scenes.scene import SceneModels, SceneTagger, scene_taggers
 
 
 @pytest.fixture
@@ -210,7 +210,7 @@ def test_a_graph_with_a_free_size_takes_any_shape():
 
 def test_the_detector_runs_on_the_taggers_device(yolox, tagger_with, monkeypatch):
     devices, tagger = [], tagger_with()
-    tagger.device = "cuda:1"
+    use_runner(tagger, tagger.pipeline.runner, device="cuda:1")
     monkeypatch.setattr(
         "dropnet.scenes.detectors.open_session",
         lambda graph, device: devices.append(device) or open_session(graph),
@@ -267,16 +267,17 @@ def test_a_face_is_not_taken_from_its_person_by_a_nearer_one(tagger):
     people = np.array([[228, 70, 397, 360], [310, 70, 390, 290]], float)
     faces = np.array([[275, 88, 295, 112], [314, 72, 332, 94], [9, 9, 30, 30]], float)
     found = [Detections(xyxy, np.ones(len(xyxy))) for xyxy in (people, faces)]
-    assert Models(scenes).owners(found) == [{0: 0, 1: 1}, {0: 0, 1: 1}]
+    assert SceneModels(scenes).owners(found) == [{0: 0, 1: 1}, {0: 0, 1: 1}]
 
 
 def test_each_detector_goes_to_the_models_of_its_subject(yolox, tagger, tagger_with):
     faces = graph_of(LAYOUTS["YOLOv8"], metadata={"names": "{0: 'face'}"})
-    scenes = scene_taggers([tagger_with(subject="face"), tagger, tagger], [str(yolox), faces])
+    pipelines = [each.pipeline for each in (tagger_with(subject="face"), tagger, tagger)]
+    scenes = scene_taggers(pipelines, [str(yolox), faces])
     assert [own.subject for own in scenes] == ["face", "person", "person"]
     assert scenes[1].detector is scenes[2].detector
     with pytest.raises(DropnetError, match="No model needs"):
-        scene_taggers([tagger], [str(yolox), faces])
+        scene_taggers([tagger.pipeline], [str(yolox), faces])
 
 
 @pytest.mark.slow

@@ -4,14 +4,14 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
-from support import FIXED_MODEL, dropnet
+from scenes.drawn import given_job
+from support import FIXED_MODEL, dropnet, records
 
 from dropnet import DropnetError
 from dropnet.formats.box_files import read_boxes
 from dropnet.images.walk import ImageWalk
 from dropnet.tagging import folder_tagging, given_boxes
 from dropnet.tagging.folder_tagging import tag_into_file
-from dropnet.tagging.given_boxes import GivenBoxes
 
 HEADER = "source,x1,y1,x2,y2\n"
 
@@ -30,11 +30,7 @@ def write(name, text):
 
 
 def job_of(tagger, box_file, *classes, folder="frames"):
-    return GivenBoxes(tagger, ImageWalk([Path(folder)]), read_boxes(box_file, classes, "person"))
-
-
-def records(job):
-    return [result for portion in job.portions(job.files) for result in portion.results]
+    return given_job(tagger, ImageWalk([Path(folder)]), read_boxes(box_file, classes, "person"))
 
 
 def places(job):
@@ -198,7 +194,9 @@ def test_a_killed_job_ends_with_each_box_once(tagger, street, name, monkeypatch)
 
     def run(text=lines, **options):
         job = job_of(tagger, write("boxes.csv", HEADER + text))
-        return tag_into_file(tagger, ImageWalk([Path("frames")]), out, job=job, **options)
+        return tag_into_file(
+            [tagger.pipeline], ImageWalk([Path("frames")]), out, job=job, **options
+        )
 
     def kill(_):
         raise KeyboardInterrupt
@@ -207,7 +205,7 @@ def test_a_killed_job_ends_with_each_box_once(tagger, street, name, monkeypatch)
     with pytest.raises(KeyboardInterrupt):
         run(on_progress=kill)
     tally = run()
-    assert (tally.earlier, tally.rows, tally.failed) == (1, 3, 3)
+    assert (tally.earlier, tally.done, tally.failed) == (1, 3, 3)
     assert rows(out) == expected
     street[0].rotate(180).save("frames/001.bmp")
     assert run().earlier == 2

@@ -29,7 +29,7 @@ from dropnet.results import Result
 from dropnet.scenes import live
 from dropnet.scenes.addresses import is_live, public_name
 from dropnet.scenes.live import LiveFrames, appending, tag_live
-from dropnet.scenes.scene import Models, SceneTagger
+from dropnet.scenes.scene import SceneModels, SceneTagger
 from dropnet.scenes.video_tagger import VideoTagger
 
 
@@ -301,7 +301,7 @@ def test_a_cameras_track_is_reported_when_it_settles_and_when_it_ends(tagger, mo
 
     monkeypatch.setattr(cv2, "VideoCapture", Camera)
     frames, found = LiveFrames("camera:2", 100), []
-    videos = VideoTagger(Models([SceneTagger(tagger, DETECTOR)]), frames.name, 100)
+    videos = VideoTagger(SceneModels([SceneTagger(tagger, DETECTOR)]), frames.name, 100)
     for results in tag_live(frames, videos):
         found += results
         if frames.taken == 15:

@@ -4,16 +4,7 @@ import numpy as np
 import pytest
 import supervision as sv
 from PIL import Image
-from scenes.drawn import (
-    BLUE,
-    DETECTOR,
-    RED,
-    blobs,
-    frame,
-    two_walkers,
-    with_scores,
-    write_video,
-)
+from scenes.drawn import BLUE, DETECTOR, RED, blobs, frame, two_walkers, with_scores, write_video
 from support import PEOPLE, ROOT, changed
 
 from dropnet import Tagger, TrackTagger

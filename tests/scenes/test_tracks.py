@@ -22,13 +22,13 @@ from scenes.drawn import (
     blobs,
     figure,
     frame,
+    given_job,
     job_of,
-    records,
     two_walkers,
     with_scores,
     write_video,
 )
-from support import FIXED_MODEL, dropnet
+from support import FIXED_MODEL, dropnet, for_taggers, records
 
 from dropnet import DropnetError
 from dropnet.formats.box_files import read_boxes
@@ -36,12 +36,11 @@ from dropnet.images.boxes import Detections
 from dropnet.images.walk import ImageWalk
 from dropnet.record_crops import crop_of
 from dropnet.scenes.annotation import Annotator
-from dropnet.scenes.scene import Models, SceneTagger
+from dropnet.scenes.scene import SceneModels, SceneTagger
 from dropnet.scenes.video import Video
 from dropnet.tagging import folder_tagging
 from dropnet.tagging.detected_boxes import DetectedBoxes
 from dropnet.tagging.folder_tagging import tag_into_file
-from dropnet.tagging.given_boxes import GivenBoxes
 
 
 @pytest.fixture
@@ -179,7 +178,7 @@ def test_memory_does_not_grow_with_the_length(tagger):
     for length in (40, 40, 320):  # The first run imports.
         write_video("a.mov", [frame((9, 9, RED))] * length)
         tracemalloc.start()
-        deque(job_of(tagger, "a.mov").portions(["a.mov"]), maxlen=0)
+        deque(job_of(tagger, "a.mov").run([tagger.pipeline], ["a.mov"]), maxlen=0)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < peaks[1] + 1e6  # 280 more crops would be 7 MB.
@@ -208,9 +207,9 @@ def test_a_video_that_was_half_done_is_done_again(tagger, name, monkeypatch):
 
     monkeypatch.setattr(folder_tagging, "_COMMIT_SECONDS", -1)
     with pytest.raises(KeyboardInterrupt):
-        tag_into_file(tagger, job.files, Path(name), job=job, on_progress=kill)
-    tally = tag_into_file(tagger, job.files, Path(name), job=job)
-    assert (tally.earlier, tally.rows, tally.failed) == (1, 2, 0)
+        tag_into_file([tagger.pipeline], job.files, Path(name), job=job, on_progress=kill)
+    tally = tag_into_file([tagger.pipeline], job.files, Path(name), job=job)
+    assert (tally.earlier, tally.done, tally.failed) == (1, 2, 0)
     assert tracks_in(Path(name)) == [
         (f"in/{video}.mov", *track) for video in "ab" for track in [(1, 1.1), (2, 2.9)]
     ]
@@ -222,14 +221,14 @@ def test_mots_boxes_are_cut_from_a_video(tagger, street):
     lines = [f"{number},7,{x1 + 1},{y1 + 1},{x2 - x1},{y2 - y1}\n" for number in (2, 3)]
     Path("det.txt").write_text("".join(lines))
     found, beyond = records(
-        GivenBoxes(tagger, ImageWalk([Path("a.mov")]), read_boxes(Path("det.txt")))
+        given_job(tagger, ImageWalk([Path("a.mov")]), read_boxes(Path("det.txt")))
     )
     assert (found.frame, found.time, found.box_id) == (2, 0.1, "7")
     assert found.scores == pytest.approx(tagger.tag([crop])[0].scores, abs=2e-5)
     assert (beyond.frame, beyond.error.code) == (3, "frame_not_found")
     shutil.copy("a.mov", "b.mov")
     with pytest.raises(DropnetError, match="is for one video"):
-        GivenBoxes(tagger, ImageWalk([Path()], videos=True), read_boxes(Path("det.txt")))
+        given_job(tagger, ImageWalk([Path()], videos=True), read_boxes(Path("det.txt")))
 
 
 @pytest.mark.slow
@@ -306,11 +305,13 @@ def test_a_face_goes_with_its_person_in_photos_and_videos(tagger, tagger_with):
         return Detections(faces, np.ones(len(faces)))
 
     faces = SceneTagger(tagger_with("faces"), replace(DETECTOR, subject="face", network=heads))
-    models = Models([faces, SceneTagger(tagger, DETECTOR)])
+    models = SceneModels([faces, SceneTagger(tagger, DETECTOR)])
     pixels = frame((9, 9, RED), (200, 9, BLUE))
     write_video("a.mov", [pixels] * 5)
     Image.fromarray(pixels).save("b.png")
-    found = records(DetectedBoxes(models, ImageWalk([Path()], videos=True)))
+    found = records(
+        for_taggers(DetectedBoxes(models, ImageWalk([Path()], videos=True)), faces, tagger)
+    )
     expected = [("own", 1, 0), ("own", 2, 2), ("faces", None, 1), ("faces", 2, 2)]
     assert [(r.model, r.person, r.box[2] // 100) for r in found] == expected * 2
 
@@ -323,7 +324,7 @@ def test_a_files_track_ids_pool_and_a_resumed_job_agrees(tagger, frames):
     for number, pixels in enumerate(pictures, start=1):
         Image.fromarray(pixels).save(f"frames/{number}.png")
     Path("t.txt").write_text("".join(f"{n},7,10,10,32,64\n{n},8,100,10,32,64\n" for n in (1, 2, 3)))
-    job = partial(GivenBoxes, tagger, ImageWalk([Path(frames)]), read_boxes(Path("t.txt")))
+    job = partial(given_job, tagger, ImageWalk([Path(frames)]), read_boxes(Path("t.txt")))
     red, blue = (r.scores["upper_red"] for r in tagger.tag([figure(RED), figure(BLUE)]))
     assert abs(red - blue) > 0.01
     pooled = records(job())
@@ -332,8 +333,7 @@ def test_a_files_track_ids_pool_and_a_resumed_job_agrees(tagger, frames):
     assert (pooled[4].box_id, pooled[4].track.id, pooled[4].track.frames) == ("7", 7, 3)
     alone = records(job(pool=False))[4]
     assert (alone.track, alone.scores["upper_red"]) == (None, pytest.approx(red, abs=3e-5))
-    *_, last = (p for p in job().portions(job().files[-1:]) if p.results)
-    assert last.results == pooled[4:]
+    assert records(job(), job().files[-1:])[-2:] == pooled[4:]
 
 
 def test_mots_frames_count_alike_whichever_images_are_given(tagger):
@@ -341,5 +341,5 @@ def test_mots_frames_count_alike_whichever_images_are_given(tagger):
         Image.fromarray(frame((9, 9, RED))).save(f"frame_{number}.jpg")
     Path("t.txt").write_text("2,1,10,10,32,64\n")
     for paths in ([Path()], [Path("frame_1.jpg"), Path("frame_2.jpg")]):
-        (result,) = records(GivenBoxes(tagger, ImageWalk(paths), read_boxes(Path("t.txt"))))
+        (result,) = records(given_job(tagger, ImageWalk(paths), read_boxes(Path("t.txt"))))
         assert Path(result.source).name == "frame_1.jpg"

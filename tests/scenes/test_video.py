@@ -7,22 +7,13 @@ import av
 import numpy as np
 import pytest
 from PIL import Image
-from scenes.drawn import (
-    BLUE,
-    RED,
-    figure,
-    frame,
-    job_of,
-    records,
-    write_video,
-)
-from support import PEOPLE
+from scenes.drawn import BLUE, RED, figure, frame, given_job, job_of, write_video
+from support import PEOPLE, records
 
 from dropnet.formats.box_files import read_boxes
 from dropnet.images.walk import ImageWalk
 from dropnet.record_crops import crop_of
 from dropnet.scenes.video import Video, _Clock, frame_at
-from dropnet.tagging.given_boxes import GivenBoxes
 
 
 @pytest.fixture
@@ -191,7 +182,7 @@ def test_pixels_are_made_square_and_given_boxes_follow(tagger):
     write_video("a.mov", [frame((40, 9, RED))[:, ::2].copy()], prepare=anamorphic)
     assert only_frame("a.mov").shape == (160, 256, 3)
     Path("det.txt").write_text("1,1,21,10,16,64\n")
-    (result,) = records(GivenBoxes(tagger, ImageWalk([Path("a.mov")]), read_boxes(Path("det.txt"))))
+    (result,) = records(given_job(tagger, ImageWalk([Path("a.mov")]), read_boxes(Path("det.txt"))))
     assert result.box == [40, 9, 72, 73]
     assert crop_of(result)[5, 16].tolist() == list(RED)
 

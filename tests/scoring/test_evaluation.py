@@ -55,7 +55,7 @@ def test_a_group_still_yields_one_tag_when_only_one_member_is_reported():
     vocabulary = Vocabulary(("red", "blue"), {"colour": ("red", "blue")})
     rules = rules_by_set(vocabulary, {key: {"red": 0.5, "blue": 0.5} for key in THRESHOLD_SETS})
     scores, labels = np.array([[0.6, 0.9], [1, 0]]), np.array([[0, 1], [1, 0]], np.float32)
-    figures = Scored(scores, labels, np.zeros(2, bool)).figures(rules, ["red"])
+    figures = Scored(scores, labels, np.zeros(2, bool), scores < 0).figures(rules, ["red"])
     assert (figures.means["f1"]["accuracy"], figures.means["balanced"]["accuracy"]) == (100, 50)
     assert figures.calibration_errors == {"red": pytest.approx(0.3)}
 

@@ -4,11 +4,12 @@ from subprocess import CompletedProcess
 
 import pytest
 from PIL import Image
+from support import as_batches
 
 from dropnet.cli import main
 from dropnet.results import Reason, Result
-from dropnet.tagging.layout import Layout, ModelInfo
-from dropnet.tagging.result_file import open_result_file
+from dropnet.tagging.layout import ModelInfo, ResultLayout
+from dropnet.tagging.resuming import open_result_file
 
 NAMES = ("hat", "backpack", "upper_red")
 
@@ -27,9 +28,9 @@ def write_results(name, results, models=None, marks=None):
         for model, names in (models or {"small": NAMES}).items()
     )
     attributes = tuple(dict.fromkeys(name for model in about for name in model.attributes))
-    layout = Layout(attributes, about, has_boxes=True)
+    layout = ResultLayout(attributes, about, has_boxes=True)
     with open_result_file(Path(name), layout, {"job": 1}) as file:
-        file.add(file.encode(results))
+        file.add(file.encode(as_batches(results, attributes)))
     return Path(name)
 
 

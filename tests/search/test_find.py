@@ -20,7 +20,6 @@ from dropnet.search.query import Query, parse_conditions
 from dropnet.search.ranking import rank
 from dropnet.search.reading import read_blocks
 from dropnet.tagging.folder_tagging import tag_into_file
-from dropnet.tagging.jobs import WholeImages
 
 QUERY = ("upper_red", "backpack", "--not", "hat")
 HAT = Query(parse_conditions(["hat"]))
@@ -230,14 +229,14 @@ def test_a_copy_keeps_the_tags_of_a_name_with_capitals(heading, name, write_resu
 @pytest.mark.parametrize(
     ("name", "old", "new", "message"),
     [
-        ("r.csv", b"0.4,", b"40000,", "row 2: score.hat is '40000', and must be from 0 to 1"),
-        ("r.csv", b"0.4,", b",", "row 2: score.hat is ''"),
+        ("r.csv", b"0.40000,", b"40000,", "row 2: score.hat is '40000', and must be from 0 to 1"),
+        ("r.csv", b"0.40000,", b",", "row 2: score.hat is ''"),
         ("r.csv", b'"a.png"', b'"a.png', "row 2: ',' expected after"),
         ("r.csv", "é".encode(), b"\xe9", "'CSV UTF-8'"),
         ("r.csv", b"withheld", b"notes", "keep its columns"),
         ("r.jsonl", b'"c.png"', b"c.png", "line 4: this is no result record"),
-        ("r.jsonl", b'"hat":0.6,', b"", "line 2: this is no result record (its vector and"),
-        ("r.jsonl", b'"hat":0.6', b'"hat":60', "line 2: this record scores 60.0 for hat"),
+        ("r.jsonl", b'"hat":0.60000,', b"", "line 2: this is no result record (its vector and"),
+        ("r.jsonl", b'"hat":0.60000', b'"hat":60', "line 2: this record scores 60.0 for hat"),
         ("r.jsonl", b"\n", b"\r", "line 1: this is no result record"),
         ("r.parquet", b"PAR1", b"", "is damaged"),
     ],
@@ -377,7 +376,7 @@ def test_each_record_is_searched_by_its_own_model(name, small_blocks, write_resu
     assert find(name, "male").stdout == "b\n"
     done = find(name, "--not", "cap")
     assert done.stdout == "b\n"
-    assert "1 of 2 scored records. Left out: 100 whose model lacks" in done.stderr
+    assert "1 of 2 scored records. Left out: 100 for which an attribute" in done.stderr
 
 
 @pytest.mark.slow
@@ -385,8 +384,7 @@ def test_like_ranks_by_the_embeddings_of_the_same_model(tagger, model_copy, writ
     shutil.copytree(PEOPLE[0].parent, "crops")
     Image.new("RGB", (4, 4)).save("crops/tiny.png")
     images = ImageWalk([Path("crops")])
-    job = WholeImages(tagger, images, embeddings=True)
-    tag_into_file(tagger, images, Path("r.parquet"), job=job)
+    tag_into_file([tagger.pipeline.with_embeddings()], images, Path("r.parquet"))
     features = tagger.embed(PEOPLE)
     similarity = (features / np.linalg.norm(features, axis=1, keepdims=True)) @ features[2]
     expected = [f"crops/{PEOPLE[row].name}" for row in np.argsort(-similarity)]

@@ -7,6 +7,7 @@ import subprocess
 import threading
 import time
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx
@@ -161,11 +162,12 @@ def _in_thread(folders, models=("pedestrian",), threads=1, api_keys=(), detector
     )
     served = ServedModels(settings)
     server = create_server(settings, served)
-    tagger = next(iter(served.by_name.values())).tagger
-    tagger.runner = Gate(tagger.runner)
+    model = next(iter(served.by_name.values()))
+    gate = Gate(model.pipeline.runner)
+    model.pipeline = replace(model.pipeline, runner=gate)
     listener = socket.create_server(("127.0.0.1", 0))
     client = Client(listener.getsockname()[1])
-    client.tagger, client.gate, client.server = tagger, tagger.runner, server
+    client.model, client.gate, client.server = model, gate, server
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
     thread.start()
     try:

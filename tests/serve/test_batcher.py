@@ -8,6 +8,7 @@ from PIL import Image
 from support import FIXED_MODEL, PEOPLE
 
 from dropnet import Tagger
+from dropnet.pipeline import Pipeline
 
 pytestmark = pytest.mark.slow
 
@@ -68,7 +69,9 @@ def test_a_long_request_keeps_its_order_and_lets_a_short_one_pass(start, pool):
     records = long.result().json()["results"]
     assert service.gate.batch_sizes == [1, 32, 32, 1]  # The last holds the long one's last crop.
     assert [record["source"] for record in records] == [str(index) for index in range(64)]
-    for record, expected in zip(records, service.tagger.tag(CROPS[:7]) * 10, strict=False):
+    for record, expected in zip(
+        records, Tagger(service.model.pipeline.model.path).tag(CROPS[:7]) * 10, strict=False
+    ):
         assert record["scores"] == pytest.approx(expected.scores, abs=2e-5)
 
 
@@ -125,15 +128,15 @@ def test_photos_are_decoded_one_at_a_time_while_crops_go_on(start, pool, monkeyp
     photo = io.BytesIO()
     Image.new("L", (2100, 2100)).save(photo, "PNG")
     service = start(threads=2)
-    prepare, begun, go_on = service.tagger.prepare, [], threading.Event()
+    prepare, begun, go_on = Pipeline.prepare, [], threading.Event()
 
-    def slow_for_photos(source, content):
+    def slow_for_photos(self, source, content):
         if source == "photo":
             begun.append(threading.get_ident())
             go_on.wait(30)
-        return prepare(source, content)
+        return prepare(self, source, content)
 
-    monkeypatch.setattr(service.tagger, "prepare", slow_for_photos)
+    monkeypatch.setattr(Pipeline, "prepare", slow_for_photos)
     files = [("f", ("photo", photo.getvalue()))] * 2
     photos = [pool.submit(service.predict, files=files) for _ in range(2)]
     service.wait_for_queue(4)

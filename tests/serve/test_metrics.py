@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from support import PEOPLE
 
+from dropnet import Tagger
 from dropnet.serve.metrics import Metrics, ModelMetrics
 
 pytestmark = pytest.mark.slow
@@ -20,9 +21,9 @@ def test_metrics_count_what_was_served_under_the_models_own_thresholds(start):
     assert service.metric("dropnet_images_total", **model, outcome="judged") == len(PEOPLE)
     assert service.metric("dropnet_images_total", **model, outcome="failed") == 1
     assert service.metric("dropnet_refusals_total", code="unknown_model") == 1
-    results = service.tagger.tag(PEOPLE)
+    results = Tagger(service.model.pipeline.model.path).tag(PEOPLE)
     samples = {(s.name, s.labels.get("attribute")): s.value for s in service.samples()}
-    for column, name in enumerate(service.tagger.attributes):
+    for column, name in enumerate(service.model.info.attributes):
         count = sum(result.vector[column] for result in results)
         assert samples["dropnet_positives_total", name] == count
         assert samples["dropnet_positive_rate", name] == pytest.approx(count / len(PEOPLE))

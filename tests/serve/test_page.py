@@ -110,12 +110,12 @@ def test_an_image_shows_each_score_against_its_threshold(visit, service, tagger,
         page.locator(f".attribute .{part}").all_inner_texts()
         for part in ("name", "score", "threshold")
     )
-    assert names == list(tagger.rule.shown)
+    assert names == list(tagger.pipeline.rule.shown)
     shown_scores = dict(zip(names, map(float, scores), strict=True))
     shown_thresholds = {n: float(t.split()[1]) for n, t in zip(names, thresholds, strict=True)}
     assert shown_scores == pytest.approx({n: expected.scores[n] for n in names}, abs=0.0051)
     assert shown_thresholds == pytest.approx(
-        {n: tagger.rule.thresholds[n] for n in names}, abs=0.0051
+        {n: tagger.pipeline.rule.thresholds[n] for n in names}, abs=0.0051
     )
 
 
@@ -365,7 +365,7 @@ def test_a_threshold_next_to_its_score_has_figures_that_differ(
 ):
     spec = json.loads((model_copy / "spec.json").read_text())
     scores = tagger.tag([CROP])[0].scores
-    name = min(tagger.rule.shown, key=lambda name: abs(scores[name] - 0.5))
+    name = min(tagger.pipeline.rule.shown, key=lambda name: abs(scores[name] - 0.5))
     spec["thresholds"]["f1"][name] = round(scores[name] + distance, 5)
     (model_copy / "spec.json").write_text(json.dumps(spec))
     page = visit(start(models=(model_copy,)))

@@ -4,26 +4,25 @@ import csv
 import json
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
-import msgspec
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from msgspec.structs import replace
 from PIL import Image
-from support import FIXED_MODEL, PEOPLE
+from support import FIXED_MODEL, PEOPLE, as_batches
 
 from dropnet import Tagger
+from dropnet.formats.box_files import read_boxes
 from dropnet.images.walk import ImageWalk
 from dropnet.model.thresholds import rounded
-from dropnet.results import Track
+from dropnet.results import WHOLE_IMAGE, Batch, Track
 from dropnet.tagging.folder_tagging import tag_into_file
-from dropnet.tagging.jobs import Portion, WholeImages, WithEmbeddings
+from dropnet.tagging.given_boxes import GivenBoxes
 from dropnet.tagging.journal import read_folder, read_models
-from dropnet.tagging.layout import Layout
-from dropnet.tagging.result_file import format_of, open_result_file
-from dropnet.tagging.text_files import JsonLinesFile
+from dropnet.tagging.layout import ResultLayout
+from dropnet.tagging.resuming import open_result_file
+from dropnet.tagging.text_files import encode_json_lines
 
 MARKS = {"hat": ["unreliable"], "bag": ["unusable"], "age_old": ["subjective"]}
 
@@ -46,10 +45,10 @@ def marked(model_copy):
     return Tagger(model_copy)
 
 
-def written(tagger, name, cores=1, **options):
-    images, out = ImageWalk([Path("in")]), Path(name)
-    tag_into_file(tagger, images, out, job=WholeImages(tagger, images, **options), cores=cores)
-    return read(out)
+def written(tagger, name, cores=1, embeddings=False):
+    pipeline = tagger.pipeline.with_embeddings() if embeddings else tagger.pipeline
+    tag_into_file([pipeline], ImageWalk([Path("in")]), Path(name), cores=cores)
+    return read(Path(name))
 
 
 def read(out):
@@ -76,23 +75,26 @@ def test_parquet_holds_the_same_records_as_json_lines(tagger):
 
 @pytest.mark.parametrize("attributes", [None, ["hat"], ["female", "upper_red"]])
 @pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
-def test_a_formats_own_numbers_give_the_same_records(suffix, attributes):
+def test_each_format_holds_the_numbers_that_python_gets(suffix, attributes):
     tagger = Tagger(FIXED_MODEL, attributes=attributes)
-    numbers = format_of(Path(f"out.{suffix}")).numbers(tagger.attributes)
-    quick, plain = written(tagger, f"a.{suffix}", numbers=numbers), written(tagger, f"b.{suffix}")
-    for row in (*quick, *plain):
-        row |= {k: float(v) for k, v in row.items() if k.startswith("score.") and v}
-    assert quick == plain and len(quick) == 4
+    rows = written(tagger, f"out.{suffix}")
+    for row, result in zip(rows[2:], tagger.tag(["in/2.jpg", "in/3.jpg"]), strict=True):
+        if suffix == "csv":
+            row["vector"] = [int(row[f"tag.{name}"]) for name in tagger.attributes]
+            row["scores"] = {name: float(row[f"score.{name}"]) for name in tagger.attributes}
+        assert (row["vector"], row["scores"]) == (result.vector, result.scores)
 
 
 def test_json_has_every_possible_score_right_under_any_name():
-    names = ['say "no"', "\0", "größe %s"]
+    names = ('say "no"', "\0", "größe %s")
     scores = rounded(np.arange(100_002).reshape(-1, 3) / 1e5)
-    numbers = JsonLinesFile.numbers(names)
-    rows = json.loads(msgspec.json.encode(list(numbers(scores > 0.5, scores))))
-    assert [[by_name[name] for name in names] for _, by_name in rows] == scores.tolist()
-    assert [vector for vector, _ in rows] == (scores > 0.5).tolist()
-    assert list(numbers(scores[:0] > 0.5, scores[:0])) == []
+    every, nothing = np.ones(len(scores), bool), [None] * len(scores)
+    columns = ["a"] * len(scores), [WHOLE_IMAGE] * len(scores), nothing, nothing, nothing
+    batch = Batch(names, *columns, every, every, scores, scores > 0.5, scores > 1)
+    rows = list(map(json.loads, encode_json_lines([batch]).splitlines()))
+    assert [[row["scores"][name] for name in names] for row in rows] == scores.tolist()
+    assert [row["vector"] for row in rows] == (scores > 0.5).tolist()
+    assert encode_json_lines([]) == b""
 
 
 def test_each_format_tells_the_models_marks(marked):
@@ -132,16 +134,13 @@ def test_embeddings_are_the_taggers_and_follow_their_rows_through_a_repeat(tagge
     np.testing.assert_allclose([by_source["in/2.jpg"], by_source["in/3.jpg"]], expected, atol=1e-5)
 
 
-def test_each_box_gets_the_embedding_of_its_own_crop(tagger):
+@pytest.mark.parametrize("track", ["", "7"])
+def test_each_box_gets_the_embedding_of_its_own_crop(tagger, track):
     boxes, images = [[0, 0, 30, 60], [0, 0, 5, 5], [10, 20, 40, 90]], ImageWalk([Path("in/2.jpg")])
-
-    def portions(paths):
-        for path in paths:
-            first, *others = tagger.tag_boxes(path, boxes)
-            yield from (Portion(path, [first], 0.5), Portion(path, others))
-
-    job = WithEmbeddings(SimpleNamespace(files=images, settings={}, portions=portions), tagger)
-    tag_into_file(tagger, images, Path("out.parquet"), job=job)
+    lines = [f"2.jpg,{x1},{y1},{x2},{y2},{track * (x2 > 5)}\n" for x1, y1, x2, y2 in boxes]
+    Path("boxes.csv").write_text("source,x1,y1,x2,y2,track_id\n" + "".join(lines))
+    job = GivenBoxes(images, read_boxes(Path("boxes.csv")))
+    tag_into_file([tagger.pipeline.with_embeddings()], images, Path("out.parquet"), job=job)
     first, tiny, last = (record["embedding"] for record in read(Path("out.parquet")))
     expected = tagger.embed([Image.open("in/2.jpg").crop(box) for box in boxes[::2]])
     np.testing.assert_allclose([first, last], expected, atol=1e-5)
@@ -153,9 +152,10 @@ def test_two_models_fill_their_own_columns(marked):
     second = Tagger(marked.model.path, attributes=["female", "bag"])
     place = {"person": 7, "box": [1, 2, 3, 4], "track": Track(1, 0.5, 2.0, 9)}
     results = [replace(t.tag(PEOPLE[:1])[0], model=t.model.name, **place) for t in (first, second)]
+    layout = ResultLayout.of([first.pipeline, second.pipeline], has_boxes=True)
     for out in (Path("out.csv"), Path("out.parquet")):
-        with open_result_file(out, Layout.of([first, second], has_boxes=True), {"job": 1}) as file:
-            file.add(file.encode(results))
+        with open_result_file(out, layout, {"job": 1}) as file:
+            file.add(file.encode(as_batches(results, ())))
     rows, records = read(Path("out.csv")), read(Path("out.parquet"))
     for result, row, record in zip(results, rows, records, strict=True):
         expected = {"hat": None, "female": None, "bag": None} | result.scores

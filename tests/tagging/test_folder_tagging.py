@@ -14,12 +14,13 @@ from unittest.mock import Mock, patch
 
 import pyarrow.parquet as pq
 import pytest
-from support import FIXED_MODEL, PEOPLE, dropnet
+from support import FIXED_MODEL, PEOPLE, commit_every, dropnet
 
 from dropnet import DropnetError, Tagger
 from dropnet.errors import ImageError
 from dropnet.images.walk import ImageWalk
-from dropnet.tagging import folder_tagging, text_files
+from dropnet.pipeline import Pipeline
+from dropnet.tagging import text_files
 from dropnet.tagging.folder_tagging import tag_into_file
 from dropnet.tagging.journal import Journal, open_journal
 
@@ -35,7 +36,7 @@ class Killed(Exception):
 @pytest.fixture(autouse=True)
 def crops(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(folder_tagging, "COMMIT_ROWS", 3)
+    commit_every(3, monkeypatch)
     Path("in").mkdir()
     for number, path in enumerate(PEOPLE):
         shutil.copy(path, f"in/{number}.jpg")
@@ -43,7 +44,7 @@ def crops(tmp_path, monkeypatch):
 
 
 def tag(tagger, out, folder="in", **options):
-    return tag_into_file(tagger, ImageWalk([Path(folder)]), out, **options)
+    return tag_into_file([tagger.pipeline], ImageWalk([Path(folder)]), out, **options)
 
 
 def rows(path):
@@ -74,7 +75,7 @@ def expected_rows(tagger):
 @pytest.mark.parametrize("cores", [1, 2])
 def test_each_format_holds_the_taggers_results(tagger, out, cores):
     tally = tag(tagger, out, cores=cores)
-    assert (tally.rows, tally.failed) == (9, 1)
+    assert (tally.done, tally.failed) == (9, 1)
     assert rows(out) == expected_rows(tagger)
 
 
@@ -131,6 +132,8 @@ def test_a_killed_process_goes_on_where_it_was():
         return out.exists() and out.read_bytes().count(b"\n") > 100
 
     program = "import dropnet.tagging.folder_tagging as f; f.COMMIT_ROWS = 3; "
+    program += "import dropnet.pipeline as p; p._LONE_THREAD_BATCH = 3; "
+    program += "from dropnet.runners import CpuRunner; CpuRunner.batch_size = 3; "
     program += "from dropnet.cli import main; main()"
     with subprocess.Popen([sys.executable, "-c", program, *command, "--threads", "2"]) as process:
         while process.poll() is None and not has_committed():
@@ -175,7 +178,7 @@ def test_changed_and_mended_images_get_new_rows(tagger, out, killed_after, monke
             patch.setattr(Journal, killed_after, fatal)
             tag(tagger, out)
     tally = tag(tagger, out)
-    assert (tally.rows, tally.failed) == (10, 0)
+    assert (tally.done, tally.failed) == (10, 0)
     assert tally.earlier >= 8
     assert sorted(rows(out)) == expected_rows(tagger)
 
@@ -186,7 +189,7 @@ def test_a_passing_failure_is_tried_again(tagger, out, monkeypatch):
         raise ImageError("unreadable_image", "Input/output error")
 
     with monkeypatch.context() as patch:
-        patch.setattr("dropnet.tagger.decode", share_is_down)
+        patch.setattr("dropnet.pipeline.decode", share_is_down)
         assert tag(tagger, out).failed == 9
     assert tag(tagger, out).failed == 1
     assert sorted(rows(out)) == expected_rows(tagger)
@@ -198,7 +201,7 @@ def test_an_image_that_ran_out_of_memory_is_tried_again(tagger, out, monkeypatch
         raise ImageError("out_of_memory", "Memory ran out.")
 
     with monkeypatch.context() as patch:
-        patch.setattr("dropnet.tagger.decode", exhausted)
+        patch.setattr("dropnet.pipeline.decode", exhausted)
         tag(tagger, out)
     assert {row[3] for row in rows(out)} == {"out_of_memory"}
     assert tag(tagger, out).earlier == 0
@@ -208,7 +211,7 @@ def test_an_image_that_ran_out_of_memory_is_tried_again(tagger, out, monkeypatch
 @every_format
 @pytest.mark.parametrize("cores", [1, 2])
 def test_an_image_that_is_replaced_just_after_its_read_gets_a_new_row(tagger, out, cores):
-    real = Tagger.prepare
+    real = Pipeline.prepare
 
     def read_and_replace(self, source, path, **options):
         prepared = real(self, source, path, **options)
@@ -216,7 +219,7 @@ def test_an_image_that_is_replaced_just_after_its_read_gets_a_new_row(tagger, ou
             shutil.copy(PEOPLE[1], path)
         return prepared
 
-    with patch.object(Tagger, "prepare", read_and_replace):
+    with patch.object(Pipeline, "prepare", read_and_replace):
         tag(tagger, out, cores=cores)
     assert rows(out) != expected_rows(tagger)
     assert tag(tagger, out).earlier == 8

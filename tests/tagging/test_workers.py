@@ -12,13 +12,15 @@ from types import SimpleNamespace
 import psutil
 import pytest
 from PIL import Image
-from support import DROPNET, FIXED_MODEL, PEOPLE, changed
+from support import DROPNET, FIXED_MODEL, PEOPLE, use_runner
 
 from dropnet import DropnetError, Tagger
+from dropnet.images.boxes import Box
 from dropnet.images.walk import ImageWalk
-from dropnet.results import json_lines
+from dropnet.pipeline import Pipeline
 from dropnet.tagging.folder_tagging import run_job, tag_into_file
-from dropnet.tagging.jobs import WholeImages
+from dropnet.tagging.jobs import Tagged, WholeImages
+from dropnet.tagging.text_files import encode_json_lines
 from dropnet.tagging.workers import CAN_FORK
 
 pytestmark = pytest.mark.skipif(not CAN_FORK, reason="Other systems use threads.")
@@ -33,15 +35,17 @@ def own_tagger():
 
 
 def records(tagger, paths, cores=3):
-    batches = run_job(
-        [tagger], WholeImages(tagger, paths), paths, lambda r, _: json_lines(r), cores
-    )
-    return [json.loads(line) for batch in batches for line in batch.rows.splitlines()]
+    chunks = run_job([tagger.pipeline], WholeImages(paths), paths, encode_json_lines, cores)
+    return [json.loads(line) for chunk in chunks for line in chunk.rows.splitlines()]
 
 
 def before_each_read(tagger, step):
-    real = tagger.prepare
-    tagger.prepare = lambda source, image, **how: real(step(source) or source, image, **how)
+    class Watched(Pipeline):
+        def prepare(self, source, image, **how):
+            return super().prepare(step(source) or source, image, **how)
+
+    real = tagger.pipeline
+    tagger.pipeline = Watched(real.model, real.rule, real.runner, real.threads)
 
 
 def test_several_processes_give_one_processs_records_in_order(own_tagger):
@@ -61,37 +65,36 @@ def test_workers_resize_large_pictures_after_the_parent_has_started_opencvs_thre
 
 
 def test_a_gpu_is_called_by_the_parent_alone(own_tagger):
-    expected, real, scored = records(own_tagger, PATHS), own_tagger.runner, []
-    own_tagger.device = "cuda"
-    own_tagger.runner = lambda crops: scored.append(len(crops)) or real(crops)
+    expected, real, scored = records(own_tagger, PATHS), own_tagger.pipeline.runner, []
+    use_runner(own_tagger, lambda crops: scored.append(len(crops)) or real(crops), device="cuda")
     assert records(own_tagger, PATHS) == expected
     assert sum(scored) == len(PATHS)  # A worker's own calls would not reach this list.
 
 
-def test_a_gpu_gets_the_right_crops_from_a_batch_in_parts_and_from_boxes(model_copy, tmp_path):
-    changed(model_copy, needs_colour=["upper_black"])  # This check reads the batch once more.
-    Image.open(PEOPLE[0]).convert("L").save(grey := str(tmp_path / "grey.png"))
-    tagger, paths = Tagger(model_copy), [grey, str(tmp_path / "missing.jpg"), *PATHS]
+def test_a_gpu_gets_the_right_crops_from_a_batch_in_parts_and_from_boxes(own_tagger, tmp_path):
+    paths = [str(tmp_path / "missing.jpg"), *PATHS]
 
-    def portions(some):
-        for portion in WholeImages(tagger, ()).portions(some):
-            portion.results.extend(tagger.tag_boxes(portion.path, [[0, 0, 30, 60]]))
-            yield portion
+    def run(pipelines, some):
+        for path in (some := list(some)):
+            boxes = [Box(0, top, 30, 60) for top in range(4)]
+            items = list(pipelines[0].prepare_boxes(path, path, boxes))
+            yield Tagged([path], [pipelines[0].tag(items)], progress=0.5)
+        yield from WholeImages(()).run(pipelines, some)
 
     def rows(cores):
-        job = SimpleNamespace(portions=portions, independent_files=True)
-        batches = run_job([tagger], job, paths, lambda results, _: json_lines(results), cores)
-        return b"".join(batch.rows for batch in batches)
+        job = SimpleNamespace(run=run, independent_files=True)
+        chunks = run_job([own_tagger.pipeline], job, paths, encode_json_lines, cores)
+        return sorted(line for chunk in chunks for line in chunk.rows.splitlines())
 
     expected = rows(cores=1)
-    tagger.device, tagger.batch_size = "cuda", 3
-    assert rows(cores=2) == expected
+    use_runner(own_tagger, own_tagger.pipeline.runner, device="cuda", batch_size=3)
+    assert rows(cores=2) == expected and len(expected) == 5 * len(paths)
 
 
 @pytest.mark.slow
 def test_a_gpu_that_workers_queue_for_still_gets_full_batches(own_tagger, monkeypatch):
     # The parent's clock runs a minute for each call, and hardly at all while a worker decodes.
-    real, sizes, clock, ticks = own_tagger.runner, [], threading.local(), count()
+    real, sizes, clock, ticks = own_tagger.pipeline.runner, [], threading.local(), count()
     now = SimpleNamespace(perf_counter=lambda: vars(clock).get("waited", 0) + next(ticks) / 1e6)
 
     def slow(crops):
@@ -100,7 +103,7 @@ def test_a_gpu_that_workers_queue_for_still_gets_full_batches(own_tagger, monkey
         return real(crops)
 
     monkeypatch.setattr("dropnet.tagging.workers.time", now)
-    own_tagger.device, own_tagger.runner, own_tagger.batch_size = "cuda", slow, 256
+    use_runner(own_tagger, slow, device="cuda", batch_size=256)
     records(own_tagger, PATHS * 15, cores=2)
     assert max(sizes) == 256
 
@@ -110,7 +113,7 @@ def test_a_runners_error_ends_the_job_in_its_own_words(own_tagger, device):
     def refuse(_):
         raise DropnetError("The device fell off the bus.")
 
-    own_tagger.device, own_tagger.runner = device, refuse
+    use_runner(own_tagger, refuse, device=device)
     with pytest.raises(DropnetError, match="fell off the bus"):
         records(own_tagger, PATHS)
 
@@ -128,6 +131,19 @@ def test_a_worker_that_is_killed_costs_no_record(own_tagger, tmp_path):
     assert fuse.exists()
 
 
+def test_a_file_is_not_blamed_when_someone_ends_its_workers_in_turn(own_tagger, tmp_path):
+    expected = records(own_tagger, PATHS)
+
+    def end_thrice(source):
+        if source == PATHS[3] and (ended := len(list(tmp_path.iterdir()))) < 3:
+            (tmp_path / f"{ended}-{os.getpid()}").touch()
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    before_each_read(own_tagger, end_thrice)
+    assert records(own_tagger, PATHS[:8], cores=2) == expected[:8]
+    assert len(list(tmp_path.iterdir())) == 3
+
+
 @pytest.mark.parametrize(
     ("die", "code", "failed_in_repeat"),
     [
@@ -142,10 +158,13 @@ def test_a_file_that_kills_its_worker_fails_alone(
         shutil.copy(PEOPLE[0], tmp_path / f"{name}.jpg")
     images, out = ImageWalk([tmp_path]), tmp_path / "out.jsonl"
     before_each_read(own_tagger, lambda source: source.endswith("fatal.jpg") and die())
-    assert tag_into_file(own_tagger, images, out, cores=2).failed == 1
+    assert tag_into_file([own_tagger.pipeline], images, out, cores=2).failed == 1
     first, fatal, last = map(json.loads, out.read_text().splitlines())
     assert (fatal["error"]["code"], first["scores"]) == (code, last["scores"])
-    assert tag_into_file(Tagger(FIXED_MODEL), images, out, cores=2).failed == failed_in_repeat
+    assert (
+        tag_into_file([Tagger(FIXED_MODEL).pipeline], images, out, cores=2).failed
+        == failed_in_repeat
+    )
 
 
 @pytest.mark.slow

@@ -54,7 +54,11 @@ def test_the_network_starts_with_the_models_scores_matched_by_name(tiny_model, l
     load_model(network, ModelFolder.open(tiny_model), names, criterion)
     crops = np.stack([pixels[4:36] for pixels in figures_of(KINDS)])
     found = criterion.log_odds(torch.from_numpy(network.predict(crops)))
-    expected = torch.from_numpy(Tagger(tiny_model, precision="fp32").runner(crops)).double().logit()
+    expected = (
+        torch.from_numpy(Tagger(tiny_model, precision="fp32").pipeline.runner(crops))
+        .double()
+        .logit()
+    )
     np.testing.assert_allclose(found[:, [2, 0]], expected, rtol=0.02)
     assert torch.equal(network.classifier.weight[1], untouched)
 
@@ -70,7 +74,7 @@ def test_a_shipped_models_8_bit_weights_give_its_scores(name):
     examples = FACES if model.spec.subject == "face" else PEOPLE
     crops = np.stack([load_crop(path, model.spec.input_size) for path in examples])
     found = criterion.log_odds(torch.from_numpy(network.predict(crops))).sigmoid().numpy()
-    differences = np.abs(found - Tagger(name, precision="fp32").runner(crops))
+    differences = np.abs(found - Tagger(name, precision="fp32").pipeline.runner(crops))
     assert differences.max() < 0.05 and differences.mean() < 0.005
 
     nearly_the_same = DropNet(replace(recipe, activation="leaky_relu"), len(names))

@@ -9,7 +9,8 @@ from dropnet.cli.options import AsJson, Cores, Model
 from dropnet.errors import DropnetError
 
 if TYPE_CHECKING:
-    from dropnet.tagger import Prepared, Tagger
+    from dropnet.pipeline import Prepared
+    from dropnet.tagger import Tagger
     from dropnet.tagging.bench import Speed
 
 _MOST_FILES = 64
@@ -39,10 +40,10 @@ def bench(
         log(f"Measuring {precision} on {device}.")
         try:
             tagger = Tagger(model, device=device, precision=precision, threads=threads)
-            speeds.append(Bench(tagger, sample, seconds, cores).speed())
+            speeds.append(Bench(tagger.pipeline, sample, seconds, cores).speed())
         except DropnetError as error:
             log(f"It does not run. {error}")
-    stages = Bench(default, sample, seconds).stages()
+    stages = Bench(default.pipeline, sample, seconds).stages()
     if as_json:
         auto = {"device": default.device, "precision": default.precision, "microseconds": stages}
         print_json({"back_ends": speeds, "auto": auto})
@@ -60,7 +61,7 @@ def _sample(tagger: "Tagger", paths: list[Path]) -> dict[str, "Prepared"]:
     examples = EXAMPLES / ("faces" if subject_of(tagger.model.spec) == "face" else "people")
     sample = {}
     for path in islice(ImageWalk(paths or [examples]), _MOST_FILES):
-        prepared = tagger.prepare(path, path)
+        prepared = tagger.pipeline.prepare(path, path)
         if prepared.error:
             log(f"Left out {path}: {prepared.error.message}")
         else:

@@ -138,6 +138,11 @@ def _print_tables(figures: "Evaluation") -> None:
         f"Withheld: {figures.withheld:,} of {figures.crops:,} crops."
         + (counted if figures.withheld else "")
     )
+    if figures.unknown:
+        shown.print(
+            f"Unknown: {sum(figures.unknown.values()):,} labels of {len(figures.unknown)} "
+            "attributes are left out, since their crops cannot show them."
+        )
     if figures.left_out:
         names = printable(", ".join(figures.left_out))
         shown.print(f"Left out, for lack of positive or negative labels: {names}")

@@ -137,7 +137,10 @@ def _log_summary(found: "Ranking[Any]", query: "Query") -> None:
     if not found.scored:
         summary += " A record that is withheld or has an error never matches."
     if others := found.scored - found.comparable:
-        summary += f" Left out: {others:,} whose model lacks an attribute of the search."
+        summary += (
+            f" Left out: {others:,} for which an attribute of the search is unknown, "
+            "or whose model lacks it."
+        )
     if found.timeless:
         summary += f" Left out: {found.timeless:,} that are not from a video, and have no time."
     if found.below_min_score:

@@ -17,10 +17,10 @@ from dropnet.scenes.addresses import is_live
 
 if TYPE_CHECKING:
     from dropnet.images.walk import ImageWalk
+    from dropnet.pipeline import Pipeline
     from dropnet.results import Result
     from dropnet.scenes.annotation import Annotator
-    from dropnet.scenes.scene import Models
-    from dropnet.tagger import Tagger
+    from dropnet.scenes.scene import SceneModels
     from dropnet.tagging.jobs import Job
 
 _option = partial(Option, rich_help_panel="Whole pictures, video and cameras")
@@ -99,23 +99,23 @@ class SceneOptions:
         if self.fps is not None and not 0.1 <= self.fps <= 1000:
             raise DropnetError(f"--fps must be from 0.1 to 1000, not {self.fps:g}.")
 
-    def job(self, taggers: Sequence["Tagger"], files: "ImageWalk") -> "Job":
+    def job(self, pipelines: Sequence["Pipeline"], files: "ImageWalk") -> "Job":
         from dropnet.tagging.jobs import WholeImages
 
         if self.detect:
             from dropnet.tagging.detected_boxes import DetectedBoxes
 
-            models, annotator = self._models(taggers), self._annotator(files)
+            models, annotator = self._models(pipelines), self._annotator(files)
             return DetectedBoxes(models, files, annotator, self.fps, motion=self.motion)
-        (tagger,) = taggers
-        return self._given(tagger, files, self.boxes) if self.boxes else WholeImages(tagger, files)
+        (pipeline,) = pipelines
+        return self._given(pipeline, files, self.boxes) if self.boxes else WholeImages(files)
 
     def is_live(self, paths: Sequence[str]) -> bool:
         return any(map(is_live, paths))
 
     def tag_live(
         self,
-        taggers: Sequence["Tagger"],
+        pipelines: Sequence["Pipeline"],
         paths: Sequence[str],
         output: str | None,
         show: Callable[[list["Result"]], None],
@@ -135,7 +135,7 @@ class SceneOptions:
             write = stack.enter_context(live.appending(output)) if output else show
             fps = self.fps or USUAL_FPS
             frames = live.LiveFrames(paths[0], fps, insecure=self.insecure)
-            tagger = VideoTagger(self._models(taggers), frames.name, fps, motion=self.motion)
+            tagger = VideoTagger(self._models(pipelines), frames.name, fps, motion=self.motion)
             for number in (signal.SIGINT, signal.SIGTERM):
                 stack.callback(signal.signal, number, signal.signal(number, frames.stop))
             log(f"Watching {frames.name}. Ctrl-C stops.")
@@ -145,25 +145,27 @@ class SceneOptions:
         if not frames.has_closed(timeout=1):
             os._exit(0)  # All is written, and FFmpeg's wait for a camera cannot be interrupted.
 
-    def _models(self, taggers: Sequence["Tagger"]) -> "Models":
-        from dropnet.scenes.scene import Models, scene_taggers
+    def _models(self, pipelines: Sequence["Pipeline"]) -> "SceneModels":
+        from dropnet.scenes.scene import SceneModels, scene_taggers
 
         options = {name: getattr(self, name) for name in ("min_confidence", "margin", "tiles")}
-        return Models(scene_taggers(taggers, self.detector or (), subject=self.subject, **options))
+        return SceneModels(
+            scene_taggers(pipelines, self.detector or (), subject=self.subject, **options)
+        )
 
     def _annotator(self, files: "ImageWalk") -> "Annotator | None":
         from dropnet.scenes.annotation import Annotator
 
         return Annotator(self.annotate, files.paths) if self.annotate else None
 
-    def _given(self, tagger: "Tagger", files: "ImageWalk", boxes: Path) -> "Job":
+    def _given(self, pipeline: "Pipeline", files: "ImageWalk", boxes: Path) -> "Job":
         from dropnet.formats.box_files import read_boxes
         from dropnet.model.subjects import subject_of
         from dropnet.tagging.given_boxes import GivenBoxes
 
-        subject = subject_of(tagger.model.spec, self.subject)
+        subject = subject_of(pipeline.model.spec, self.subject)
         listing = read_boxes(boxes, self.classes or (), subject, self.min_confidence)
-        job = GivenBoxes(tagger, files, listing, self._annotator(files), pool=self.pool)
+        job = GivenBoxes(files, listing, self._annotator(files), pool=self.pool)
         if listing.left_out:
             counts = ", ".join(f"{name} ({count:,})" for name, count in listing.left_out.items())
             log(f"Boxes of other classes, which get no record: {counts}. --class chooses.")

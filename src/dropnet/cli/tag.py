@@ -24,9 +24,9 @@ from dropnet.errors import DropnetError, no_images, unknown_name
 
 if TYPE_CHECKING:
     from dropnet.images.walk import ImageWalk
+    from dropnet.pipeline import Pipeline
     from dropnet.results import Result
-    from dropnet.tagger import Tagger
-    from dropnet.tagging.folder_tagging import Tally
+    from dropnet.tagging.folder_tagging import FileCounts
     from dropnet.tagging.jobs import Job
 
 
@@ -81,13 +81,12 @@ class ModelOptions:
             )
         return each
 
-    def taggers(self) -> list["Tagger"]:
+    def pipelines(self) -> list["Pipeline"]:
         from dropnet.tagger import Tagger
 
-        return [
-            Tagger(model, device=self.device, precision=self.precision, threads=self.threads, **own)
-            for model, own in zip(self.model, self.arguments(), strict=True)
-        ]
+        back_end = {name: getattr(self, name) for name in ("device", "precision", "threads")}
+        pairs = zip(self.model, self.arguments(), strict=True)
+        return [Tagger(model, **(own | back_end)).pipeline for model, own in pairs]
 
 
 @with_option_groups
@@ -137,7 +136,7 @@ def tag(
             raise DropnetError("--ray replaces nothing. Delete the output in place of --restart.")
         _on_cluster(ray, paths, output, models, embeddings)
     elif scenes.is_live(paths):
-        scenes.tag_live(_announced(models.taggers()), paths, output, _Printer().show)
+        scenes.tag_live(_announced(models.pipelines()), paths, output, _Printer().show)
     else:
         _on_this_machine(paths, output, models, scenes, embeddings, restart)
 
@@ -153,10 +152,7 @@ def _on_this_machine(
     from dropnet.images import is_video
     from dropnet.images.walk import ImageWalk
     from dropnet.runners.batching import usable_cores
-    from dropnet.tagging.jobs import WholeImages, WithEmbeddings
-    from dropnet.tagging.result_file import format_of
     from dropnet.tagging.storage import is_url
-    from dropnet.tagging.text_files import JsonLinesFile
 
     if any(map(is_url, [*paths, output or ""])):
         raise DropnetError("Paths must be local, or with --ray they may start with s3://.")
@@ -164,23 +160,19 @@ def _on_this_machine(
     images = ImageWalk(list(map(Path, paths)), videos=has_boxes)
     if not has_boxes and any(map(is_video, paths)):
         log("A video needs --detect or --boxes.")
-    taggers, cores = models.taggers(), models.threads or usable_cores()
+    pipelines, cores = models.pipelines(), models.threads or usable_cores()
     if images.is_empty():
         raise no_images(images.paths, images.skipped)
-    if has_boxes:
-        job = scenes.job(taggers, images)
-        job = WithEmbeddings(job, taggers[0]) if embeddings else job
-    else:
-        kind = format_of(Path(output)) if output else JsonLinesFile
-        numbers = kind.numbers(taggers[0].attributes)
-        job = WholeImages(taggers[0], images, embeddings=embeddings, numbers=numbers)
-    _announced(taggers)
+    job = scenes.job(pipelines, images)
+    if embeddings:
+        pipelines = [pipelines[0].with_embeddings()]
+    _announced(pipelines)
     started = time.monotonic()
     if output:
-        tally = _into_file(taggers, images, job, Path(output), restart, cores)
+        counts = _into_file(pipelines, images, job, Path(output), restart, cores)
     else:
-        tally = _to_stdout(taggers, job, cores)
-    _finish(tally, "file" if has_boxes else "image", images.skipped, started)
+        counts = _to_stdout(pipelines, job, cores)
+    _finish(counts, "file" if has_boxes else "image", images.skipped, started)
 
 
 def _on_cluster(
@@ -212,25 +204,30 @@ def _on_cluster(
     )
     with progress_bar() as progress:
         task = progress.add_task("Tagging", total=None)
-        tally = job.run(
+        counts = job.run(
             address, log, lambda done, total: progress.update(task, completed=done, total=total)
         )
-    _finish(tally, "image", inputs.skipped, started)
+    _finish(counts, "image", inputs.skipped, started)
 
 
-def _announced(taggers: list["Tagger"]) -> list["Tagger"]:
-    for tagger in taggers:
-        runner = f"{tagger.precision} on {tagger.device}"
-        log(f"{tagger.model.name}: {runner}, {tagger.rule.threshold_set} thresholds")
-    return taggers
+def _announced(pipelines: list["Pipeline"]) -> list["Pipeline"]:
+    for each in pipelines:
+        runner = f"{each.runner.precision} on {each.runner.device}"
+        log(f"{each.model.name}: {runner}, {each.rule.threshold_set} thresholds")
+    return pipelines
 
 
 def _into_file(
-    taggers: list["Tagger"], images: "ImageWalk", job: "Job", out: Path, restart: bool, cores: int
-) -> "Tally":
+    pipelines: list["Pipeline"],
+    images: "ImageWalk",
+    job: "Job",
+    out: Path,
+    restart: bool,
+    cores: int,
+) -> "FileCounts":
     from dropnet.tagging.folder_tagging import tag_into_file
 
-    run = partial(tag_into_file, taggers, images, out, job=job, restart=restart, cores=cores)
+    run = partial(tag_into_file, pipelines, images, out, job=job, restart=restart, cores=cores)
     if not sys.stderr.isatty():
         return run()
     with progress_bar() as progress:
@@ -238,17 +235,16 @@ def _into_file(
         return run(on_progress=lambda files: progress.update(task, completed=files))
 
 
-def _to_stdout(taggers: list["Tagger"], job: "Job", cores: int) -> "Tally":
-    from dropnet.results import json_lines
-    from dropnet.tagging.folder_tagging import Tally, run_job
+def _to_stdout(pipelines: list["Pipeline"], job: "Job", cores: int) -> "FileCounts":
+    from dropnet.tagging.folder_tagging import FileCounts, run_job
+    from dropnet.tagging.text_files import encode_json_lines
 
     printer, files, failed = _Printer(), 0, 0
-    batches = run_job(taggers, job, job.files, lambda results, _: json_lines(results), cores)
-    with closing(batches):
-        for batch in batches:
-            printer.show_lines(batch.rows)
-            files, failed = files + batch.finished, failed + batch.failed
-    return Tally(files, failed)
+    with closing(run_job(pipelines, job, job.files, encode_json_lines, cores)) as chunks:
+        for chunk in chunks:
+            printer.show_lines(chunk.rows)
+            files, failed = files + chunk.finished, failed + chunk.failed
+    return FileCounts(files, failed)
 
 
 class _Printer:
@@ -296,14 +292,14 @@ def _name(result: "Result") -> str:
     return " ".join(str(part) for part in parts if part)
 
 
-def _finish(tally: "Tally", noun: str, skipped: int, started: float) -> None:
+def _finish(counts: "FileCounts", noun: str, skipped: int, started: float) -> None:
     """Logs the summary, and exits with 1 if a file failed."""
-    new, seconds = tally.rows - tally.earlier, time.monotonic() - started
+    new, seconds = counts.done - counts.earlier, time.monotonic() - started
     rate = f" ({new / seconds:,.0f} a second)" if 1 <= seconds <= new else ""
     parts = [f"{new:,} {noun}{'s' * (new != 1)} in {seconds:.1f} s{rate}"]
     others = f"other file{'s' * (skipped != 1)} skipped"
-    counts = {"done before": tally.earlier, "failed": tally.failed, others: skipped}
-    parts += [f"{count:,} {what}" for what, count in counts.items() if count]
+    notes = {"done before": counts.earlier, "failed": counts.failed, others: skipped}
+    parts += [f"{count:,} {what}" for what, count in notes.items() if count]
     log(", ".join(parts) + ".")
-    if tally.failed:
+    if counts.failed:
         raise Exit(1)

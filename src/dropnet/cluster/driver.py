@@ -20,11 +20,12 @@ from dropnet import __version__
 from dropnet.cluster.inputs import Inputs
 from dropnet.cluster.worker import PartTagger, Setup, chosen_runner
 from dropnet.errors import DropnetError, no_images
-from dropnet.files import path_text, sha256
+from dropnet.files import path_text
 from dropnet.model.thresholds import DecisionRule
 from dropnet.model_folder import SPEC_FILE, ModelFolder
-from dropnet.tagging.fingerprint import Settings, model_settings
-from dropnet.tagging.folder_tagging import Tally
+from dropnet.tagging.fingerprint import Settings, model_settings, path_settings
+from dropnet.tagging.folder_tagging import FileCounts
+from dropnet.tagging.migration import cluster_settings_of_format_1
 from dropnet.tagging.parquet_folder import ParquetFolder, Plan
 
 _CONNECT_SECONDS = 10
@@ -46,7 +47,7 @@ class ClusterJob:
 
     def run(
         self, address: str, log: Callable[[str], None], on_progress: Callable[[int, int], None]
-    ) -> Tally:
+    ) -> FileCounts:
         options = dict(self.decisions)
         rule = DecisionRule.choose(self.model.spec, options.pop("thresholds"), **options)
         self.output.check_writable()
@@ -64,11 +65,11 @@ class ClusterJob:
             else:
                 log("Listing the images.")
                 plan = self.output.plan(chain([first], paths), partial(on_progress, 0))
-            tally = self._tag(setup, plan, on_progress)
+            counts = self._tag(setup, plan, on_progress)
         self.output.finish(plan)
-        return tally
+        return counts
 
-    def _tag(self, setup: Setup, plan: Plan, on_progress: Callable[[int, int], None]) -> Tally:
+    def _tag(self, setup: Setup, plan: Plan, on_progress: Callable[[int, int], None]) -> FileCounts:
         there_before = set(self.output.store.names())
         rows = failed = earlier = 0
         on_progress(0, plan.images)
@@ -79,7 +80,7 @@ class ClusterJob:
             failed += report["failed"]
             earlier += report["rows"] if report["name"] in there_before else 0
             on_progress(rows, plan.images)
-        return Tally(rows, failed, earlier)
+        return FileCounts(rows, failed, earlier)
 
     def _setup(self) -> Setup:
         """One node chooses the device and precision for all, so that the rows are of one kind."""
@@ -105,18 +106,13 @@ class ClusterJob:
         threads = self.threads or (1 if device == "cpu" else cores_per_gpu())
         return replace(setup, device=device, precision=precision, threads=threads)
 
-    def _settings(self, setup: Setup, rule: DecisionRule) -> tuple[Settings, Settings | None]:
-        """The job's fingerprint, and that of a job from the first release which it may resume."""
+    def _settings(self, setup: Setup, rule: DecisionRule) -> tuple[Settings, Settings]:
+        """The job's fingerprint, and the other form in which a folder may have stored it."""
+        places = self.inputs.places()
         settings = model_settings(self.model.spec, rule, setup.device, setup.precision)
-        settings |= self.inputs.settings() | ({"embeddings": True} if self.embeddings else {})
-        in_format_1 = {
-            "model": self.model.model_hash,
-            "device": setup.device,
-            "precision": setup.precision,
-            "thresholds": sha256(repr((rule.thresholds, rule.exclusive)).encode()),
-            "paths": sha256(repr(self.inputs.in_format_1()).encode()),
-        }
-        return settings, in_format_1 if settings.keys() == in_format_1.keys() else None
+        settings |= path_settings(*places) | ({"embeddings": True} if self.embeddings else {})
+        stored = cluster_settings_of_format_1(settings, self.model.model_hash, rule, *places)
+        return settings, stored
 
 
 def _files_of(model: ModelFolder) -> dict[str, bytes]:

@@ -6,11 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from dropnet.errors import DropnetError
-from dropnet.files import path_text
 from dropnet.images import MAX_FILE_BYTES
 from dropnet.images.walk import ImageWalk, is_searched, is_wanted
 from dropnet.results import Reason
-from dropnet.tagging.fingerprint import Settings, path_settings
 from dropnet.tagging.s3 import NoSuchObject, S3Error, S3Path
 from dropnet.tagging.storage import is_url
 
@@ -41,14 +39,9 @@ class Inputs:
     def skipped(self) -> int:
         return self._local.skipped + self._skipped_objects
 
-    def settings(self) -> Settings:
-        """Equal for two jobs that name the same places in the same words."""
-        return path_settings(self._local.paths, [*self._objects, *map(str, self._folders)])
-
-    def in_format_1(self) -> list[str]:
-        """The same, as the first release's fingerprint hashed it."""
-        local = (f"{path_text(path)}\0{path_text(path.resolve())}" for path in self._local.paths)
-        return sorted({*local, *self._objects, *map(str, self._folders)})
+    def places(self) -> tuple[Sequence[Path], list[str]]:
+        """The local paths and the URLs that the user named."""
+        return self._local.paths, [*self._objects, *map(str, self._folders)]
 
     def sentinel_paths(self) -> list[str]:
         """A file of each local folder. A worker that lacks one has not mounted the disk."""

@@ -17,6 +17,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from dropnet.arrays import InputSize, Pixels
 from dropnet.errors import ImageError
+from dropnet.files import path_text
 from dropnet.images import jpeg
 from dropnet.images.colour_profiles import in_srgb, profile_of
 from dropnet.images.padding import trim_padding
@@ -53,6 +54,14 @@ _NO_MEMORY = re.compile(
 
 def is_video(path: str) -> bool:
     return path.lower().endswith(VIDEO_SUFFIXES)
+
+
+def source_of(image: ImageInput, given: str | None) -> str:
+    """Checks a whole picture's type, and returns what its records call it."""
+    check_image("image", image)
+    if given is not None:
+        return given
+    return path_text(image) if isinstance(image, str | os.PathLike) else "image"
 
 
 def check_image(name: str, image: object) -> None:

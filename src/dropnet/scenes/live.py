@@ -22,7 +22,7 @@ from av.container import InputContainer
 from dropnet.arrays import Pixels
 from dropnet.errors import DropnetError
 from dropnet.files import journal_path, writing
-from dropnet.results import Result, json_lines
+from dropnet.results import Result, json_lines, results_of
 from dropnet.scenes.addresses import is_camera, public_name, with_password
 from dropnet.scenes.rendering import Renderer
 from dropnet.scenes.video import Frame, best_stream, packets
@@ -160,9 +160,9 @@ def tag_live(frames: Iterable[Frame | None], tagger: VideoTagger) -> Iterator[li
             tagger.finish()
         else:
             tagger.step(frame.pixels(), frame.number, frame.time)
-        yield [*(result for result, _ in tagger.ended("ended")), *tagger.newly_settled()]
+        yield results_of([*(batch for batch, _ in tagger.ended("ended")), *tagger.newly_settled()])
     tagger.finish()
-    yield [result for result, _ in tagger.ended("ended")]
+    yield results_of(batch for batch, _ in tagger.ended("ended"))
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from dropnet.arrays import Floats, Pixels
 from dropnet.images.boxes import Detections, intersections
-from dropnet.tagger import Prepared
+from dropnet.pipeline import Prepared
 
 if TYPE_CHECKING:
     from dropnet.scenes.scene import SceneTagger
@@ -30,7 +30,7 @@ class Observation:
     colours: Floats | None = None  # only where identity switches are looked for
     pixels: Pixels | None = None  # the crop at its own size, if it may be drawn
     scores: Floats | None = None  # None where the crop was not scored
-    shows: NDArray[np.bool_] | bool = True  # by attribute: a grey crop shows no colour
+    shows: NDArray[np.bool_] | bool = True  # by attribute: false where it is unknown
     is_withheld: bool = False
     is_doubtful: bool = False  # Our detector was only just sure enough of a person.
 
@@ -61,7 +61,7 @@ class FrameBoxes:
         time: float,
     ) -> "FrameBoxes":
         """From the crops of the caller's boxes, all of which count."""
-        xyxy = np.array([item.box or (0, 0, 0, 0) for item in items], float).reshape(-1, 4)
+        xyxy = np.array([item.place.box or (0, 0, 0, 0) for item in items], float).reshape(-1, 4)
         observed = _observe(pixels, xyxy, items, time, with_colours=ids is None)
         found = Detections(xyxy, np.ones(len(items)))
         return cls(number, time, found, 0.5, dict(enumerate(observed)), ids, _thumbnail(pixels))
@@ -75,13 +75,13 @@ class FrameBoxes:
         found: Detections,
         number: int,
         time: float,
+        model: str | None = None,
     ) -> "FrameBoxes":
         """From our detector's boxes, the faint ones among them."""
         least = scenes.detector.min_confidence
         rows = np.flatnonzero(found.confidence >= least).tolist()
-        items = scenes.crops(source, pixels, found.take(rows))
-        for item in items:
-            item.frame, item.time = number, time
+        crops = scenes.crops(source, pixels, found.take(rows))
+        items = [item.at(frame=number, time=time, model=model) for item in crops]
         observed = _observe(pixels, found.xyxy[rows], items, time, with_colours=True)
         for observation, confidence in zip(observed, found.confidence[rows].tolist(), strict=True):
             observation.is_doubtful = scenes.subject == "person" and confidence < least + _DOUBT
@@ -110,13 +110,13 @@ def _observe(
 
 def _quality(item: Prepared, pixels: Pixels) -> float:
     """A good crop is confident and tall enough, and not cut off by the frame's edge."""
-    if item.box is None:
+    if item.place.box is None:
         return 0
-    x1, y1, x2, y2 = item.box
+    x1, y1, x2, y2 = item.place.box
     is_whole = x1 > 0 and y1 > 0 and x2 < pixels.shape[1] and y2 < pixels.shape[0]
     # More height earns nothing: a track's tallest box is often around two people.
     height = min((y2 - y1) / _TALL_ENOUGH, 1)
-    return (item.confidence or 1) * height * (1 if is_whole else 0.5)
+    return (item.place.confidence or 1) * height * (1 if is_whole else 0.5)
 
 
 def _colours(crop: Pixels) -> Floats:

@@ -2,24 +2,30 @@
 
 import os
 from collections.abc import Sequence
-from itertools import chain
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from dropnet.arrays import Floats, Pixels
 from dropnet.errors import DropnetError, ImageError
-from dropnet.files import path_text
-from dropnet.images import ImageInput, check_image, decode
+from dropnet.images import ImageInput, decode, source_of
 from dropnet.images.boxes import Box, Detections, as_boxes
 from dropnet.model.subjects import subject_of
-from dropnet.results import Reason, Result
-from dropnet.runners.batching import batches
+from dropnet.pipeline import Pipeline, Prepared, failed
+from dropnet.results import Batch, Reason, Result, results_of
 from dropnet.scenes.detectors import Detector, NotADetector, open_detector
-from dropnet.tagger import Prepared, Tagger
 
 MOST_BOXES = 1000  # in one picture. The most confident ones are kept.
 _HEAD_SHARE = 0.6  # A face's centre lies in this upper share of its person's box.
+
+
+class CropTagger(Protocol):
+    """What this package needs of a `Tagger`."""
+
+    pipeline: Pipeline
+
+    @property
+    def scenes(self) -> "SceneTagger": ...
 
 
 class SceneTagger:
@@ -31,7 +37,7 @@ class SceneTagger:
 
     def __init__(
         self,
-        tagger: Tagger,
+        tagger: CropTagger | Pipeline,
         detector: str | os.PathLike[str] | Detector | None = None,
         *,
         subject: str | None = None,
@@ -39,32 +45,31 @@ class SceneTagger:
         margin: float | None = None,
         tiles: int | None = None,
     ) -> None:
+        self.pipeline = tagger if isinstance(tagger, Pipeline) else tagger.pipeline
         if not isinstance(detector, Detector):
             detector = open_detector(
-                _subject(tagger, subject),
+                _subject(self.pipeline, subject),
                 None if detector is None else os.fspath(detector),
-                device=tagger.device,
+                device=self.pipeline.runner.device,
                 min_confidence=min_confidence,
                 margin=margin,
                 tiles=tiles,
             )
-        self.tagger, self.detector, self.subject = tagger, detector, detector.subject
+        self.detector, self.subject = detector, detector.subject
 
     def tag(
         self, image: ImageInput, *, bgr: bool = False, source: str | None = None
     ) -> list[Result]:
         """A record for each person or face from left to right, or one that says why not."""
-        check_image("image", image)
-        if source is None:
-            source = path_text(image) if isinstance(image, str | os.PathLike) else "image"
-        return self.tag_prepared(self.prepare(source, image, bgr=bgr))
+        items = self.prepare(source_of(image, source), image, bgr=bgr)
+        return results_of(self.pipeline.tag_in_batches(items))
 
     def prepare(self, source: str, image: ImageInput, *, bgr: bool = False) -> list[Prepared]:
         """Decodes, detects and cuts. It gives at least one item, like `tag`."""
         try:
             pixels = decode(image, bgr=bgr)
         except ImageError as error:
-            return [Prepared(source, error=Reason.of(error))]
+            return failed(source, Reason.of(error))
         return self.crops(source, pixels, self.detect(pixels)) or [self.nothing_in(source)]
 
     def detect(
@@ -79,16 +84,13 @@ class SceneTagger:
 
     def boxes(self, found: Detections) -> list[Box]:
         """The boxes of the crops that the model judges."""
-        return as_boxes(self.detector.framing.around(found.xyxy, self.tagger.model.spec.input_size))
+        size = self.pipeline.model.spec.input_size
+        return as_boxes(self.detector.framing.around(found.xyxy, size))
 
     def crops(self, source: str, pixels: Pixels, found: Detections) -> list[Prepared]:
-        items = list(self.tagger.prepare_boxes(source, pixels, self.boxes(found)))
-        for item, confidence in zip(items, found.confidence.tolist(), strict=True):
-            item.confidence = round(confidence, 3)
-        return items
-
-    def tag_prepared(self, items: Sequence[Prepared]) -> list[Result]:
-        return list(chain.from_iterable(map(self.tagger.tag_prepared, batches(items))))
+        items = self.pipeline.prepare_boxes(source, pixels, self.boxes(found))
+        pairs = zip(items, found.confidence.tolist(), strict=True)
+        return [item.at(confidence=round(confidence, 3)) for item, confidence in pairs]
 
     def nothing_in(self, source: str, where: str = "here") -> Prepared:
         message = f"The detector found no {self.subject} {where}."
@@ -96,17 +98,17 @@ class SceneTagger:
 
 
 def scene_taggers(
-    taggers: Sequence[Tagger],
+    pipelines: Sequence[Pipeline],
     detectors: Sequence[str] = (),
     *,
     subject: str | None = None,
     **options: Any,
 ) -> list[SceneTagger]:
-    """Gives each tagger a detector of its subject: the first of `detectors` that is one, or else
-    the default. Taggers of one subject share it. `options` are those of `SceneTagger`.
+    """Gives each model a detector of its subject: the first of `detectors` that is one, or else
+    the default. Models of one subject share it. `options` are those of `SceneTagger`.
     """
-    subjects = [_subject(tagger, subject) for tagger in taggers]
-    devices = {name: tagger.device for name, tagger in zip(subjects, taggers, strict=True)}
+    subjects = [_subject(pipeline, subject) for pipeline in pipelines]
+    devices = {name: p.runner.device for name, p in zip(subjects, pipelines, strict=True)}
     opened: dict[str, Detector] = {}
     for where in detectors:
         if not (waiting := [name for name in devices if name not in opened]):
@@ -120,10 +122,10 @@ def scene_taggers(
                     raise
     for name in devices.keys() - opened:
         opened[name] = open_detector(name, device=devices[name], **options)
-    return [SceneTagger(t, opened[name]) for t, name in zip(taggers, subjects, strict=True)]
+    return [SceneTagger(p, opened[name]) for p, name in zip(pipelines, subjects, strict=True)]
 
 
-class Models:
+class SceneModels:
     """Several models that look at each picture in one pass.
 
     The lead is the first model of people. Its boxes number the people, and the other models'
@@ -133,14 +135,19 @@ class Models:
     def __init__(self, scenes: Sequence[SceneTagger]) -> None:
         self.scenes = sorted(scenes, key=lambda scene: scene.subject != "person")  # The lead first.
         self.are_several = len(scenes) > 1
+        self._detectors = [scene.detector for scene in scenes]
+
+    def around(self, pipelines: Sequence[Pipeline]) -> "SceneModels":
+        """The same detectors around other pipelines, in the order that the constructor had."""
+        return SceneModels(list(map(SceneTagger, pipelines, self._detectors)))
 
     @property
     def threads(self) -> int:
-        return self.scenes[0].tagger.threads
+        return self.scenes[0].pipeline.threads
 
     def name(self, scene: SceneTagger) -> str | None:
         """What records give as their `model`."""
-        return scene.tagger.model.name if self.are_several else None
+        return scene.pipeline.model.name if self.are_several else None
 
     def detect(
         self, pixels: Pixels, share_of_confidence: float = 1, part: Box | None = None
@@ -162,21 +169,26 @@ class Models:
             for scene, own in zip(self.scenes, found, strict=True)
         ]
 
-    def tag(self, source: str, pixels: Pixels) -> list[Result]:
-        found, results = self.detect(pixels), []
+    def tag(self, source: str, pixels: Pixels) -> list[Batch]:
+        found = self.detect(pixels)
+        batches: list[Batch] = []
         for scene, own, owners in zip(self.scenes, found, self.owners(found), strict=True):
             items = scene.crops(source, pixels, own) or [scene.nothing_in(source)]
-            for row, item in enumerate(items if self.are_several else ()):
-                item.model = self.name(scene)
-                item.person = owners[row] + 1 if row in owners else None
-            results += scene.tag_prepared(items)
-        return results
+            if self.are_several:
+                items = [
+                    item.at(
+                        model=self.name(scene), person=owners[row] + 1 if row in owners else None
+                    )
+                    for row, item in enumerate(items)
+                ]
+            batches += scene.pipeline.tag_in_batches(items)
+        return batches
 
 
-def _subject(tagger: Tagger, named: str | None) -> str:
-    if (subject := subject_of(tagger.model.spec, named)) is None:
+def _subject(pipeline: Pipeline, named: str | None) -> str:
+    if (subject := subject_of(pipeline.model.spec, named)) is None:
         raise DropnetError(
-            f"{tagger.model.name} does not say what its crops show. Add --subject person or "
+            f"{pipeline.model.name} does not say what its crops show. Add --subject person or "
             "--subject face. A model says so itself if its recipe has a subject."
         )
     return subject

@@ -33,7 +33,7 @@ class TrackState:
         self.pooled = 0  # crops
         self.person: int | None = None
         self._votes = self._doubts = 0
-        self._first_box, self._has_moved = first.item.box, False
+        self._first_box, self._has_moved = first.item.place.box, False
         self._total: Floats = np.zeros(())
         self._showing: Floats = np.zeros(())  # frames, by attribute
         self._usable = self._weight = 0  # frames that were not withheld; those up to the last score
@@ -73,7 +73,7 @@ class TrackState:
         return self
 
     def scores(self) -> Floats:
-        """Each attribute's mean over the frames that show it, or 0 if none does.
+        """Each attribute's mean over the frames that show it, or 0, which is unknown, if none does.
 
         A scored crop stands for the frames that were skipped before it.
         """
@@ -93,9 +93,9 @@ class TrackState:
         self.end, self.frames = observation.time, self.frames + 1
         self.best = max(self.best, observation, key=Observation.rank)
         self._doubts += observation.is_doubtful
-        if (first := self._first_box) and (box := observation.item.box):
+        if (first := self._first_box) and (box := observation.item.place.box):
             shift = max(abs(now - then) for now, then in zip(box, first, strict=True))
-            self._has_moved |= shift > _MOVE * (first.y2 - first.y1)
+            self._has_moved |= shift > _MOVE * (first[3] - first[1])
         if observation.is_withheld:
             return
         self._usable += 1

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from weakref import WeakSet
 
 from dropnet.arrays import Pixels
-from dropnet.images.boxes import Detections, cut
-from dropnet.results import Result
+from dropnet.images.boxes import Box, Detections, cut
+from dropnet.results import Batch
 from dropnet.scenes.motion import Motion, Region
 from dropnet.scenes.observations import FrameBoxes
-from dropnet.scenes.scene import Models
-from dropnet.scenes.track_tagger import FAINT, TrackTagger
+from dropnet.scenes.scene import SceneModels
+from dropnet.scenes.track_pool import FAINT, TrackPool
 from dropnet.scenes.tracks import TrackState
 
 USUAL_FPS = 10.0  # the most frames that are looked at in a second
@@ -20,7 +20,7 @@ class VideoTagger:
 
     def __init__(
         self,
-        models: Models,
+        models: SceneModels,
         source: str,
         fps: float,
         *,
@@ -28,7 +28,7 @@ class VideoTagger:
         keeps_pixels: bool = False,
     ) -> None:
         self._models, self._source, self._keeps_pixels = models, source, keeps_pixels
-        self._tracks = [TrackTagger(scenes, fps=fps, source=source) for scenes in models.scenes]
+        self._tracks = [TrackPool(scenes.pipeline, fps) for scenes in models.scenes]
         self._motion = Motion() if motion else None
         self._last: list[tuple[FrameBoxes, dict[int, TrackState]]] = []
         self._reported: WeakSet[TrackState] = WeakSet()
@@ -63,11 +63,11 @@ class VideoTagger:
             ]
         self._last = []
         for scenes, tracks, own in zip(self._models.scenes, self._tracks, found, strict=True):
-            seen = FrameBoxes.detected(scenes, self._source, pixels, own, number, time)
-            for observation in seen.observations.values():
-                observation.item.model = self._models.name(scenes)
-                if self._keeps_pixels and observation.item.box:
-                    observation.pixels = cut(pixels, observation.item.box)[0].copy()
+            name = self._models.name(scenes)
+            seen = FrameBoxes.detected(scenes, self._source, pixels, own, number, time, name)
+            for observation in seen.observations.values() if self._keeps_pixels else ():
+                if box := observation.item.place.box:
+                    observation.pixels = cut(pixels, Box(*box))[0].copy()
             self._last.append((seen, tracks.advance(seen)))
         if self._models.are_several:
             self._link()
@@ -77,33 +77,30 @@ class VideoTagger:
         for tracks in self._tracks:
             tracks.finish()
 
-    def ended(self, stage: str | None = None) -> Iterator[tuple[Result, Pixels | None]]:
+    def ended(self, stage: str | None = None) -> Iterator[tuple[Batch, Pixels | None]]:
         """The record and the best crop of each track that the last step ended."""
         for tracks in self._tracks:
-            for state in tracks.ended_states:
+            for state in tracks.ended:
                 yield tracks.summary(state, stage), state.best.pixels
 
-    def newly_settled(self) -> Iterator[Result]:
+    def newly_settled(self) -> Iterator[Batch]:
         for tracks in self._tracks:
             for state in tracks.states():
                 if state.is_settled and state not in self._reported:
                     self._reported.add(state)
                     yield tracks.summary(state, "settled")
 
-    def in_view(self) -> list[Result]:
-        """The records of the tracks in the last frame, with their boxes there."""
+    def in_view(self) -> list[Batch]:
+        """The records of the boxes in the last frame."""
         pairs = zip(self._tracks, self._last, strict=False)
-        return [
-            result for tracks, last in pairs for result in tracks.records(*last) if result.track
-        ]
+        return [tracks.records(*last) for tracks, last in pairs]
 
-    def nothing_found(self) -> Iterator[Result]:
+    def nothing_found(self) -> Iterator[Batch]:
         """A record for each model that has had no track."""
         for scenes, tracks in zip(self._models.scenes, self._tracks, strict=True):
             if not tracks.count:
                 item = scenes.nothing_in(self._source, "for long enough to follow")
-                item.model = self._models.name(scenes)
-                yield from scenes.tag_prepared([item])
+                yield scenes.pipeline.tag([item.at(model=self._models.name(scenes))])
 
     def _link(self) -> None:
         """Gives each track the id of the lead model's track that it is most often seen with."""

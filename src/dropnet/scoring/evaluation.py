@@ -24,6 +24,7 @@ class Evaluation(Struct, frozen=True):
     positives: dict[str, int]
     left_out: list[str]  # attributes without positive or without negative labels
     withheld: int  # of the crops
+    unknown: dict[str, int]  # by attribute: the labels that are left out, since it could not tell
     calibration_errors: dict[str, float]  # from 0 to 1, by attribute
     mean_calibration_error: float
     trained_on: int = 0  # further crops, which are left out since they trained the model
@@ -38,16 +39,17 @@ class Scored:
     scores: Scores
     labels: Labels
     withheld: Decisions  # [N]
+    unknown: Decisions
 
     def __len__(self) -> int:
         return len(self.scores)
 
     def take(self, rows: Decisions | Indices) -> "Scored":
-        return Scored(self.scores[rows], self.labels[rows], self.withheld[rows])
+        return Scored(self.scores[rows], self.labels[rows], self.withheld[rows], self.unknown[rows])
 
     def tags(self, rule: DecisionRule) -> Decisions:
         """As `dropnet tag --all-tags` gives them, so none for a withheld crop."""
-        return rule.decide(self.scores) & ~self.withheld[:, None]
+        return rule.decide(self.scores) & ~self.withheld[:, None] & ~self.unknown
 
     def figures(
         self, rules: Mapping[str, DecisionRule], only: Collection[str] | None = None
@@ -57,6 +59,8 @@ class Scored:
         reported = set(names) - {CROP_ATTRIBUTE} if only is None else only
         columns = [column for column, name in enumerate(names) if name in reported]
         attributes, labels = [names[column] for column in columns], self.labels[:, columns]
+        unknown = self.unknown[:, columns] & ~np.isnan(labels)
+        labels = np.where(unknown, np.nan, labels)
         confusions = {
             name: Confusion.count(self.tags(rule)[:, columns], labels)
             for name, rule in rules.items()
@@ -80,14 +84,16 @@ class Scored:
             positives=dict(zip(attributes, (labels == 1).sum(axis=0).tolist(), strict=True)),
             left_out=[name for name in attributes if np.isnan(by_attribute[name]["f1"]["f1"])],
             withheld=int(self.withheld.sum()),
+            unknown={n: int(c) for n, c in zip(attributes, unknown.sum(axis=0), strict=True) if c},
             calibration_errors=dict(zip(attributes, errors.tolist(), strict=True)),
             mean_calibration_error=judged_mean(errors),
         )
 
 
 def evaluate(scores: Scores, labels: Labels, rules: Mapping[str, DecisionRule]) -> Evaluation:
-    """The figures of scores alone, with no crop withheld."""
-    return Scored(scores, labels, np.zeros(len(scores), bool)).figures(rules)
+    """The figures of scores alone, with nothing withheld or unknown."""
+    none = np.zeros(scores.shape, bool)
+    return Scored(scores, labels, none[:, 0], none).figures(rules)
 
 
 def score_labelled(
@@ -97,14 +103,17 @@ def score_labelled(
     on_result: Callable[[Result], None],
 ) -> Scored:
     """Leaves out the images that cannot be read."""
-    withheld = []
+    withheld: list[bool] = []
+    unknown = np.zeros((len(images), len(tagger.attributes)), bool)
 
     def note(result: Result) -> None:
+        if result.unknown:
+            unknown[len(withheld)] = np.isin(tagger.attributes, result.unknown)
         withheld.append(result.withheld is not None)
         on_result(result)
 
     scores = score_files(tagger, images, note)
-    return Scored(scores, labels, np.array(withheld, bool)).take(~np.isnan(scores[:, 0]))
+    return Scored(scores, labels, np.array(withheld, bool), unknown).take(~np.isnan(scores[:, 0]))
 
 
 def score_files(

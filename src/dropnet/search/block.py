@@ -25,7 +25,7 @@ class Block(NamedTuple):
 
     scored: Decisions  # [N], false for error and withheld records
     tagged: dict[str, Decisions]  # [N] for each attribute that was named
-    scores: dict[str, Scores]  # likewise; NaN where the record's model lacks the attribute
+    scores: dict[str, Scores]  # likewise; NaN where it is unknown, or the model lacks it
     sources: Callable[[Indices], list[str]]
     records: Callable[[Indices], list[Result]]
     spans: Callable[[Indices], Floats]  # [rows, 2]: first and last second, NaN outside a video

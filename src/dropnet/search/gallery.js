@@ -9,7 +9,7 @@ let shown = cards;
 
 const columnOf = (chip) => attributes.indexOf(chip.value);
 const isWanted = (chip) => chip.dataset.wanted === "true";
-// Another model's record has no score for the attribute, so it neither has nor lacks the tag.
+// A record has no score for what is unknown or another model's, so it neither has nor lacks that tag.
 const meets = (card, column, wanted) => card.scores[column] !== null && card.tags.includes(column) === wanted;
 
 // As on the command line, so that a filter gives the order of the longer query.
@@ -32,9 +32,10 @@ function applyFilters() {
 
   const counts = attributes.map(() => 0);
   for (const card of shown) for (const column of card.tags) counts[column]++;
+  const known = attributes.map((_, column) => shown.reduce((sum, card) => sum + (card.scores[column] !== null), 0));
   for (const chip of chips) {
     const [column, wanted] = [columnOf(chip), isWanted(chip)];
-    const count = wanted ? counts[column] : shown.length - counts[column];
+    const count = wanted ? counts[column] : known[column] - counts[column];
     chip.ariaPressed = filters.get(column) === wanted;
     chip.disabled = !count && !filters.has(column);
     chip.querySelector("small")?.replaceChildren(count);

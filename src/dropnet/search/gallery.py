@@ -49,7 +49,8 @@ class _Card(Struct, omit_defaults=True):
     box: list[int] | None
     time: float | None
     tags: list[int]  # indices into the page's attributes
-    scores: list[int | None]  # in thousandths, for each of the page's attributes
+    scores: list[int | None]  # in thousandths, for each of the page's attributes that it knows
+    unknown: list[int] = []  # indices too
     thumbnail: str | None = None
     preview: str | None = None  # the whole frame, for a file that a browser may not open
     size: tuple[int, int] | None = None  # that frame's width and height
@@ -65,7 +66,9 @@ def matches_in(block: Block, rows: Indices) -> Iterator[Match]:
         positives = {*result.tags, *(name for name, yes in block.tagged.items() if yes[row])}
         tags = [name for name in attributes if name in positives]
         scores = np.fromiter(result.scores.values(), float).clip(0, 1).astype(np.float32)
-        yield Match(replace(result, tags=tags, vector=None, scores=None), attributes, scores)
+        unknown = result.unknown and list(map(sys.intern, result.unknown))
+        small = replace(result, tags=tags, vector=None, scores=None, unknown=unknown)
+        yield Match(small, attributes, scores)
 
 
 def place_of(result: Result) -> str:
@@ -139,7 +142,8 @@ def _card(match: Match, score: float, source: str, columns: dict[str, int], fold
         file = Path(os.path.realpath(Path(source).parent), Path(source).name)
         path, link = short_path(file, folder), quote(os.fsencode(os.path.relpath(file, folder)))
     result, thousandths = match.result, np.rint(1000 * match.scores).astype(int).tolist()
-    scores = dict(zip(match.attributes, thousandths, strict=True))
+    unknown = result.unknown or ()
+    scores = {n: s for n, s in zip(match.attributes, thousandths, strict=True) if n not in unknown}
     return _Card(
         round(score, 5),
         path_text(path),
@@ -149,6 +153,7 @@ def _card(match: Match, score: float, source: str, columns: dict[str, int], fold
         result.time,
         [columns[name] for name in result.tags],
         list(map(scores.get, columns)),
+        [columns[name] for name in unknown if name in columns],
     )
 
 

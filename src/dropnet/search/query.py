@@ -36,7 +36,8 @@ class Condition(NamedTuple):
     def evaluate(self, block: Block) -> tuple[Decisions, Scores]:
         """Which records meet it, and its probability if the attributes were independent.
 
-        The probability is NaN for a record whose model has none of the attributes.
+        The probability is NaN for a record that can tell none of the attributes, which then
+        meets neither the condition nor its opposite.
         """
         has_one = np.zeros(len(block.scored), bool)
         one = np.full(len(block.scored), np.nan)

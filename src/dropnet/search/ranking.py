@@ -23,7 +23,7 @@ class Ranking(Generic[Kept]):
     scores: Scores = field(default_factory=lambda: np.empty(0))  # of `best`
     matches: int = 0
     scored: int = 0  # the records that are neither errors nor withheld
-    comparable: int = 0  # those among them whose model has the query's attributes
+    comparable: int = 0  # those among them that can tell the query's attributes
     meeting: Counter[str] = field(default_factory=Counter)  # by each condition alone
     below_min_score: int = 0  # the records that lack only a higher score
     timeless: int = 0  # those that meet the conditions, but have no time to compare

@@ -132,8 +132,9 @@ class _Table:
             pairs = np.full((len(rows), 2), np.nan)
             chosen = np.flatnonzero(scored).tolist()
             found = [self._decision(rows[row], first + row, name) for row in chosen]
-            pairs[chosen] = np.reshape([pair or (0, np.nan) for pair in found], (-1, 2))
-            tagged[name], scores[name] = pairs[:, 0] == 1, pairs[:, 1]
+            pairs[chosen] = np.array([pair or (None, None) for pair in found], float).reshape(-1, 2)
+            tags = pairs[:, 0]
+            tagged[name], scores[name] = tags == 1, np.where(np.isnan(tags), np.nan, pairs[:, 1])
 
         def spans(chosen: Indices) -> Floats:
             places = (self._place(rows[row], first + row) for row in chosen.tolist())
@@ -159,13 +160,18 @@ class _Table:
     def _cell(self, row: list[str], column: str) -> str:
         return row[self.columns[column]].strip() if column in self.columns else ""
 
-    def _decision(self, row: list[str], number: int, name: str) -> tuple[int, float] | None:
-        """One attribute's tag and score. None if it belongs to another of the file's models."""
+    def _decision(self, row: list[str], number: int, name: str) -> tuple[int | None, float] | None:
+        """One attribute's tag, which is None where it is unknown, and its score.
+
+        There are neither if it belongs to another of the file's models.
+        """
         columns = f"tag.{name}", f"score.{name}"
         texts = row[self.columns[columns[0]]], row[self.columns[columns[1]]]
         tag, score = map(_number, texts)
         if tag in (0, 1) and 0 <= score <= 1:
             return int(tag), score
+        if score == 0 and not texts[0].strip():
+            return None, score
         if self._cell(row, "model") and not "".join(texts).strip():
             return None
         wrong, rule = (1, "from 0 to 1") if tag in (0, 1) else (0, "0 or 1")
@@ -181,7 +187,8 @@ class _Table:
         return msgspec.structs.replace(
             self._place(row, number),
             tags=[name for name in positive if name in self.shown or name.lower() in listed],
-            vector=[tag for tag, _ in decisions.values()],
+            vector=[tag or 0 for tag, _ in decisions.values()],
+            unknown=[name for name, (tag, _) in decisions.items() if tag is None] or None,
             scores={name: score for name, (_, score) in decisions.items()},
         )
 

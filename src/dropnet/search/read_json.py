@@ -82,6 +82,10 @@ def _decode(path: Path, first: int, lines: list[bytes]) -> list[Result]:
     return results
 
 
+def _known_score(result: Result, name: str) -> float | None:
+    return None if result.unknown and name in result.unknown else result.scores.get(name)
+
+
 def _block(
     results: list[Result],
     names: Sequence[str],
@@ -98,7 +102,7 @@ def _block(
     return Block(
         np.array(scored, bool),
         {n: np.array([n in found for found in positives], bool) for n in names},
-        {n: np.array([r.scores.get(n) if ok else None for ok, r in rows], float) for n in names},
+        {n: np.array([_known_score(r, n) if ok else None for ok, r in rows], float) for n in names},
         sources=lambda chosen: [results[row].source for row in chosen.tolist()],
         records=lambda chosen: [results[row] for row in chosen.tolist()],
         spans=lambda chosen: np.array([span_of(results[row]) for row in chosen.tolist()], float),

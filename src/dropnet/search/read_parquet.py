@@ -121,4 +121,11 @@ def _block(
             tagged[name][own] = vectors[:, order.index(name)] == 1
             if np.isnan(scores[name][own]).any():
                 raise ValueError(f"a record has no score for {name}")
+    if "unknown" in batch.schema.names:
+        rows, listed = (
+            np.array(pc.list_parent_indices(batch["unknown"])),
+            batch["unknown"].flatten(),
+        )
+        for name in names:
+            scores[name][rows[np.array(pc.equal(listed, name), bool)]] = np.nan
     return Block(scored, tagged, scores, sources, records, spans, unreliable, embeddings)

@@ -31,6 +31,7 @@ async function openViewer(place) {
   else byId("original").removeAttribute("href");
   byId("place").textContent = card.place;
   byId("tags").replaceChildren(...tagElements(card));
+  byId("unknown").textContent = card.unknown ? `Unknown: ${card.unknown.map((column) => attributes[column]).join(", ")}` : "";
   byId("stage").replaceChildren();
   byId("note").textContent = "";
   if (!viewer.open) viewer.showModal();

@@ -15,6 +15,7 @@ from dropnet.images import decode
 from dropnet.model.shipped_files import shipped_models
 from dropnet.model.subjects import subject_of
 from dropnet.model.thresholds import DecisionRule
+from dropnet.pipeline import Pipeline, Prepared, failed
 from dropnet.results import Reason, Result
 from dropnet.runners.batching import batches, usual_threads
 from dropnet.scenes.scene import SceneTagger, scene_taggers
@@ -25,7 +26,7 @@ from dropnet.serve.request_log import current_request
 from dropnet.serve.schemas import STATUS, ApiError, Model, Prediction, Preview
 from dropnet.serve.settings import Settings
 from dropnet.serve.uploads import Upload
-from dropnet.tagger import Prepared, Tagger, failed
+from dropnet.tagger import Tagger
 
 FAILURES_TO_GIVE_UP = 3
 PREVIEW_SIDE = 1280
@@ -34,9 +35,9 @@ PREVIEW_SIDE = 1280
 class ServedModel:
     """One model, with its detector if the service detects."""
 
-    def __init__(self, tagger: Tagger, scenes: SceneTagger | None, metrics: Metrics) -> None:
-        folder, spec = tagger.model, tagger.model.spec
-        self.tagger, self.scenes = tagger, scenes
+    def __init__(self, pipeline: Pipeline, scenes: SceneTagger | None, metrics: Metrics) -> None:
+        folder, spec, runner = pipeline.model, pipeline.model.spec, pipeline.runner
+        self.pipeline, self.scenes = pipeline, scenes
         self.failures_in_a_row = 0
         self.info = Model(
             name=folder.name,
@@ -44,15 +45,15 @@ class ServedModel:
             model_hash=folder.model_hash,
             subject=scenes.subject if scenes else subject_of(spec),
             attributes=spec.attributes,
-            tag_attributes=tagger.rule.shown,
+            tag_attributes=pipeline.rule.shown,
             crop_attribute=spec.crop_attribute,
             groups=spec.groups,
             marks=spec.marks,
             thresholds=spec.thresholds,
             input_size=spec.input_size,
             detects=scenes is not None,
-            device=tagger.device,
-            precision=tagger.precision,
+            device=runner.device,
+            precision=runner.precision,
             terms=spec.terms,
         )
         self._metrics = ModelMetrics(
@@ -61,8 +62,8 @@ class ServedModel:
             spec.attributes,
             version=self.info.model_version,
             hash=folder.model_hash,
-            precision=tagger.precision,
-            device=tagger.device,
+            precision=runner.precision,
+            device=runner.device,
         )
         self._cached_rule = lru_cache(maxsize=32)(self._new_rule)
 
@@ -89,7 +90,11 @@ class ServedModel:
         except Exception:
             self.failures_in_a_row += 1
             raise
-        self._count(items, scores)
+        # Metrics are counted under the model's own rule, which no client can move.
+        own = self.pipeline.decide(items, scores)
+        errors = len(own) - own.errors.count(None)
+        decisions = own.decisions[own.decided]
+        self._metrics.count(decisions, len(own) - len(decisions) - errors, errors)
 
         records: list[Result] = []
         start = 0
@@ -97,7 +102,9 @@ class ServedModel:
         for rule, run in groupby(range(len(batch)), lambda index: batch[index][0]):
             alike = [item for index in run for item in prepared[index]]
             end = start + sum(item.crop is not None for item in alike)
-            records += self.tagger.results(alike, scores[start:end], rule)
+            is_done = len(alike) == len(items) and rule == self.pipeline.rule
+            decided = own if is_done else self.pipeline.decide(alike, scores[start:end], rule=rule)
+            records += decided.results()
             start = end
         in_order = iter(records)
         return [list(islice(in_order, len(part))) for part in prepared]
@@ -109,7 +116,7 @@ class ServedModel:
         all_tags: bool,
         attributes: tuple[str, ...] | None,
     ) -> DecisionRule:
-        spec = self.tagger.model.spec
+        spec = self.pipeline.model.spec
         return DecisionRule.choose(
             spec, thresholds, dict(overrides), all_tags=all_tags, attributes=attributes
         )
@@ -120,29 +127,21 @@ class ServedModel:
         elif upload.detect and self.scenes:
             items = self.scenes.prepare(upload.source, upload.content)
         elif upload.boxes is None:
-            items = [self.tagger.prepare(upload.source, upload.content)]
+            items = [self.pipeline.prepare(upload.source, upload.content)]
         else:
-            items = list(self.tagger.prepare_boxes(upload.source, upload.content, upload.boxes))
-        for item, box_id in zip(items, upload.box_ids or (), strict=False):
-            item.box_id = box_id
+            items = list(self.pipeline.prepare_boxes(upload.source, upload.content, upload.boxes))
+        for row, box_id in enumerate((upload.box_ids or ())[: len(items)]):
+            items[row] = items[row].at(box_id=box_id)
         return items
 
     def _score(self, items: Sequence[Prepared]) -> Scores:
-        parts = [self.tagger.score([])]
+        parts = [self.pipeline.score([])[0]]
         # One image may have more boxes than fit a batch.
         for crops in batches(item for item in items if item.crop is not None):
-            parts.append(self.tagger.score(crops))
+            parts.append(self.pipeline.score(crops)[0])
             self.failures_in_a_row = 0
             self._metrics.batch_size.observe(len(crops))
         return np.concatenate(parts)
-
-    def _count(self, items: Sequence[Prepared], scores: Scores) -> None:
-        """Counts outcomes and positives under the model's own rule, which no client can move."""
-        rule = self.tagger.rule
-        usable = np.array([not item.withheld for item in items if item.crop is not None], np.bool_)
-        decisions = rule.decide(scores)[usable & ~rule.rejects(scores)]
-        errors = sum(item.error is not None for item in items)
-        self._metrics.count(decisions, len(items) - len(decisions) - errors, errors)
 
 
 class ServedModels:
@@ -153,8 +152,8 @@ class ServedModels:
         self.limits = settings.limits
         self.metrics = Metrics()
         self.by_name = {
-            tagger.model.name: ServedModel(tagger, scenes, self.metrics)
-            for tagger, scenes in load_models(settings)
+            pipeline.model.name: ServedModel(pipeline, scenes, self.metrics)
+            for pipeline, scenes in load_models(settings)
         }
         self.bodies = BodyBudget(self.limits)
         # The spare thread keeps a core busy while another waits for the event loop's GIL.
@@ -210,7 +209,7 @@ class ServedModels:
         return outcome
 
 
-def load_models(settings: Settings) -> list[tuple[Tagger, SceneTagger | None]]:
+def load_models(settings: Settings) -> list[tuple[Pipeline, SceneTagger | None]]:
     """Opens each model, and its detector if the service detects. Raises `DropnetError`."""
     taggers: dict[str, Tagger] = {}
     for model in settings.models or shipped_models():
@@ -222,11 +221,11 @@ def load_models(settings: Settings) -> list[tuple[Tagger, SceneTagger | None]]:
             )
     if not taggers:
         raise DropnetError("This install has no shipped models. Name a model folder with -m.")
-    loaded = list(taggers.values())
+    loaded = [tagger.pipeline for tagger in taggers.values()]
     if settings.detect or settings.detectors:
         scenes = scene_taggers(loaded, settings.detectors, subject=settings.subject)
         return list(zip(loaded, scenes, strict=True))
-    return [(tagger, None) for tagger in loaded]
+    return [(pipeline, None) for pipeline in loaded]
 
 
 def loading_problem(settings: Settings) -> str | None:

@@ -61,7 +61,7 @@ def create_app(models: Callable[[], ServedModels], needs_key: bool) -> tuple[Sta
             model = served.find(request.path_params["name"], detect)
             overrides = parse_overrides(query.getlist("threshold"))
             named = query.getlist("attributes")
-            chosen = parse_attributes(named, model.tagger.attributes) if named else None
+            chosen = parse_attributes(named, model.info.attributes) if named else None
             rule = model.rule(_single(query, "thresholds", "f1"), overrides, all_tags, chosen)
         except DropnetError as error:
             raise ApiError("invalid_option", str(error)) from None

@@ -1,4 +1,4 @@
-"""`dropnet bench`: how fast a tagger runs on this machine, and where its time goes."""
+"""`dropnet bench`: how fast a pipeline runs on this machine, and where its time goes."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -12,14 +12,13 @@ from typing import TypeVar
 import numpy as np
 
 from dropnet.images.walk import ImageWalk
+from dropnet.pipeline import Pipeline, Prepared
 from dropnet.runners.batching import BATCH_SIZE, map_in_order
-from dropnet.tagger import Prepared, Tagger
 from dropnet.tagging.folder_tagging import tag_into_file
 from dropnet.tagging.jobs import WholeImages
 from dropnet.tagging.journal import FileState, file_entries, stamp_of
-from dropnet.tagging.layout import Layout
-from dropnet.tagging.result_file import open_result_file
-from dropnet.tagging.text_files import JsonLinesFile
+from dropnet.tagging.layout import ResultLayout
+from dropnet.tagging.resuming import open_result_file
 
 Item = TypeVar("Item")
 
@@ -44,62 +43,63 @@ class Bench:
     """Each figure takes about `seconds`. `sample` holds readable files, by path."""
 
     def __init__(
-        self, tagger: Tagger, sample: dict[str, Prepared], seconds: float, cores: int = 1
+        self, pipeline: Pipeline, sample: dict[str, Prepared], seconds: float, cores: int = 1
     ) -> None:
-        self._cores, self._numbers = cores, JsonLinesFile.numbers(tagger.attributes)
-        self._tagger, self._paths, self._seconds = tagger, list(sample), seconds
+        self._cores = cores
+        self._pipeline, self._paths, self._seconds = pipeline, list(sample), seconds
         self._batch = list(islice(cycle(sample.values()), BATCH_SIZE))
 
     def speed(self) -> Speed:
-        tagger, paths = self._tagger, cycle(self._paths)
+        pipeline, paths = self._pipeline, cycle(self._paths)
 
         def tag_one() -> None:
-            prepared = [tagger.prepare("", next(paths))]
-            tagger.results(prepared, tagger.score(prepared), tagger.rule)
+            pipeline.tag([pipeline.prepare("", next(paths))]).results()
 
         median, p95 = (1000 * np.percentile(self._durations(tag_one), [50, 95])).tolist()
         rates = self.network_rate(1), self.network_rate(self._cores), self._job_rate()
-        return Speed(tagger.device, tagger.precision, self._cores, median, p95, *rates)
+        return Speed(
+            pipeline.runner.device, pipeline.runner.precision, self._cores, median, p95, *rates
+        )
 
     def network_rate(self, threads: int) -> float:
         """On crops that are already decoded."""
         crops = np.stack([item.crop for item in self._batch if item.crop is not None])
-        self._tagger.runner(crops)  # The first call plans its memory.
+        self._pipeline.runner(crops)  # The first call plans its memory.
         started = time.perf_counter()
-        scored = map_in_order(self._tagger.runner, self._for_a_while([crops]), threads)
+        scored = map_in_order(self._pipeline.runner, self._for_a_while([crops]), threads)
         return sum(map(len, scored)) / (time.perf_counter() - started)
 
     def stages(self) -> dict[str, float]:
         """Microseconds for each crop, on one thread."""
-        tagger, batch, paths = self._tagger, self._batch, cycle(self._paths)
-        scores = tagger.score(batch)
-        records = partial(tagger.results, batch, scores, tagger.rule, self._numbers)
-        results = records() * _BATCHES_IN_COMMIT
+        pipeline, batch, paths = self._pipeline, self._batch, cycle(self._paths)
+        records = partial(pipeline.decide, batch, *pipeline.score(batch))
+        batches, count = [records()] * _BATCHES_IN_COMMIT, BATCH_SIZE * _BATCHES_IN_COMMIT
+        layout = ResultLayout.of([pipeline])
 
         def each(step: Callable[[], object], crops: int) -> float:
             return 1e6 * float(np.mean(self._durations(step))) / crops
 
         with (
             TemporaryDirectory() as folder,
-            open_result_file(Path(folder, "bench.jsonl"), Layout.of([tagger]), {"job": 0}) as file,
+            open_result_file(Path(folder, "bench.jsonl"), layout, {"job": 0}) as file,
         ):
 
             def write() -> None:
-                files = [(p, stamp_of(p), FileState.DONE) for p in islice(paths, len(results))]
-                file.add(file.encode(results), files=[file_entries(files)])
+                files = [(p, stamp_of(p), FileState.DONE) for p in islice(paths, count)]
+                file.add(file.encode(batches), files=[file_entries(files)])
 
             return {
-                "read, decode and resize": each(lambda: tagger.prepare("", next(paths)), 1),
-                "network": each(lambda: tagger.score(batch), BATCH_SIZE),
+                "read, decode and resize": each(lambda: pipeline.prepare("", next(paths)), 1),
+                "network": each(lambda: pipeline.score(batch), BATCH_SIZE),
                 "records": each(records, BATCH_SIZE),
-                "write": each(write, len(results)),
+                "write": each(write, count),
             }
 
     def _job_rate(self) -> float:
-        job = WholeImages(self._tagger, self._for_a_while(self._paths), numbers=self._numbers)
+        job = WholeImages(self._for_a_while(self._paths))
         with TemporaryDirectory() as folder:
             output, started = Path(folder, "bench.jsonl"), time.perf_counter()
-            tag_into_file(self._tagger, ImageWalk([]), output, job=job, cores=self._cores)
+            tag_into_file([self._pipeline], ImageWalk([]), output, job=job, cores=self._cores)
             seconds = time.perf_counter() - started
             with output.open("rb") as rows:
                 return sum(1 for _ in rows) / seconds

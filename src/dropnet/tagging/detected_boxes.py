@@ -1,9 +1,10 @@
 """The job of `dropnet tag --detect`: a record for each box in a photo, or track in a video."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from itertools import chain, groupby
+from functools import partial
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 from dropnet.arrays import Pixels
@@ -12,13 +13,14 @@ from dropnet.files import path_text
 from dropnet.images import decode, is_video
 from dropnet.images.boxes import Detections
 from dropnet.images.walk import ImageWalk
-from dropnet.results import Reason, Result
+from dropnet.pipeline import Pipeline, failed
+from dropnet.results import Batch, Reason, results_of
 from dropnet.runners.batching import map_in_order
 from dropnet.scenes.annotation import Annotator
 from dropnet.scenes.motion import Region
-from dropnet.scenes.scene import Models
+from dropnet.scenes.scene import SceneModels
 from dropnet.scenes.video_tagger import USUAL_FPS, VideoTagger
-from dropnet.tagging.jobs import Portion
+from dropnet.tagging.jobs import Tagged
 
 if TYPE_CHECKING:
     from dropnet.scenes.video import Frame
@@ -29,7 +31,7 @@ class DetectedBoxes:
 
     def __init__(
         self,
-        models: Models,
+        models: SceneModels,
         files: ImageWalk,
         annotator: Annotator | None = None,
         fps: float | None = None,
@@ -42,7 +44,7 @@ class DetectedBoxes:
         if has_videos:  # A missing extra stops the job now, and not hours later.
             with needs_extra("video"):
                 from dropnet.scenes import tracker, video  # noqa: F401
-        on_cpu = all(scenes.tagger.device == "cpu" for scenes in models.scenes)
+        on_cpu = all(scenes.pipeline.runner.device == "cpu" for scenes in models.scenes)
         self.independent_files = on_cpu and not has_videos
         detectors = [scenes.detector for scenes in models.scenes]
         self.settings = {
@@ -54,31 +56,31 @@ class DetectedBoxes:
         self.settings |= {"tiles": detectors[0].tiles} if detectors[0].tiles else {}
         self.settings |= {} if motion else {"motion": False}
 
-    def portions(self, paths: Iterable[str]) -> Iterator[Portion]:
+    def run(self, pipelines: Sequence[Pipeline], paths: Iterable[str]) -> Iterator[Tagged]:
+        models = self._models.around(pipelines)
         for are_videos, run in groupby(paths, is_video):
             if are_videos:
-                yield from chain.from_iterable(map(self._tag_video, run))
+                yield from (part for path in run for part in self._tag_video(models, path))
             else:
-                yield from map_in_order(self._tag_image, run, self._models.threads)
+                yield from map_in_order(partial(self._tag_image, models), run, models.threads)
 
-    def _tag_image(self, path: str) -> Portion:
-        source = path_text(path)
+    def _tag_image(self, models: SceneModels, path: str) -> Tagged:
         try:
             pixels = decode(path)
         except ImageError as error:
-            return Portion(path, [Result(source, error=Reason.of(error))])
-        results = self._models.tag(source, pixels)
+            return Tagged([path], [_failure(models, path, error)])
+        batches = models.tag(path_text(path), pixels)
         if self._annotator:
-            self._annotator.write(path, pixels, results)
-        return Portion(path, results)
+            self._annotator.write(path, pixels, results_of(batches))
+        return Tagged([path], batches)
 
-    def _tag_video(self, path: str) -> Iterator[Portion]:
+    def _tag_video(self, models: SceneModels, path: str) -> Iterator[Tagged]:
         """A track's record comes when the track ends."""
         from dropnet.scenes.video import Video
 
         source, video, annotator = path_text(path), Video(path), self._annotator
         tagger = VideoTagger(
-            self._models, source, self._fps, motion=self._motion, keeps_pixels=bool(annotator)
+            models, source, self._fps, motion=self._motion, keeps_pixels=bool(annotator)
         )
 
         def render(step: _Step) -> _Step:
@@ -95,28 +97,30 @@ class DetectedBoxes:
 
         # An annotated video also shows the frames that are not due, with the last boxes.
         steps = (step for step in _steps(video, self._fps) if step.is_due or annotator)
-        rendered = map_in_order(render, steps, self._models.threads, ahead=1)
+        rendered = map_in_order(render, steps, models.threads, ahead=1)
         with annotator.video(path) if annotator else nullcontext() as show:
-            for step in map_in_order(look, map(find_region, rendered), self._models.threads):
+            for step in map_in_order(look, map(find_region, rendered), models.threads):
                 frame = step.frame
                 if step.is_due:
                     tagger.advance(step.pixels, frame.number, frame.time, step.region, step.found)
-                    yield Portion(path, self._ended(path, tagger), frame.progress)
+                    yield Tagged([path], self._ended(path, tagger), frame.progress)
                 if show:
-                    show(step.pixels, frame.time, tagger.in_view())
+                    in_view = [result for result in results_of(tagger.in_view()) if result.track]
+                    show(step.pixels, frame.time, in_view)
         tagger.finish()
-        results = self._ended(path, tagger)
-        if video.error:
-            yield Portion(path, [*results, Result(source, error=Reason.of(video.error))])
-        else:
-            yield Portion(path, [*results, *tagger.nothing_found()])
+        last = [_failure(models, path, video.error)] if video.error else tagger.nothing_found()
+        yield Tagged([path], [*self._ended(path, tagger), *last])
 
-    def _ended(self, path: str, tagger: VideoTagger) -> list[Result]:
+    def _ended(self, path: str, tagger: VideoTagger) -> list[Batch]:
         ended = list(tagger.ended())
-        for result, crop in ended:
+        for batch, crop in ended:
             if self._annotator and crop is not None:
-                self._annotator.write_track(path, crop, result)
-        return [result for result, _ in ended]
+                self._annotator.write_track(path, crop, *batch.results())
+        return [batch for batch, _ in ended]
+
+
+def _failure(models: SceneModels, path: str, error: ImageError) -> Batch:
+    return models.scenes[0].pipeline.tag(failed(path_text(path), Reason.of(error)))
 
 
 @dataclass

@@ -40,9 +40,7 @@ def check_same_job(
     output: str, earlier: Mapping[str, Any], settings: Mapping[str, Any], way_out: str
 ) -> None:
     now = json.loads(json.dumps(settings))
-    # Format 1 stored the model's crop floor, which no longer has an effect.
-    names = [name for name in {**earlier, **now} if name != "crop floor"]
-    if differing := [name for name in names if earlier.get(name) != now.get(name)]:
+    if differing := [name for name in {**earlier, **now} if earlier.get(name) != now.get(name)]:
         raise DropnetError(
             f"{output} is from a job that differs in: {', '.join(differing)}. "
             f"Choose another output, or {way_out}."

@@ -4,43 +4,42 @@ import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from dropnet.arrays import Floats
 from dropnet.files import path_text
 from dropnet.images.walk import ImageWalk
-from dropnet.results import Reason, Result
-from dropnet.tagger import Tagger
+from dropnet.pipeline import Pipeline, failed
+from dropnet.results import Batch, Reason
 from dropnet.tagging.fingerprint import Settings, model_settings, path_settings
-from dropnet.tagging.jobs import Job, Portion, WholeImages
+from dropnet.tagging.jobs import Job, Tagged, WholeImages
 from dropnet.tagging.journal import FileState, file_entries, stamp_of
-from dropnet.tagging.layout import Layout
-from dropnet.tagging.result_file import RowEmbeddings, open_result_file
+from dropnet.tagging.layout import ResultLayout
+from dropnet.tagging.migration import pipelines_for
+from dropnet.tagging.resuming import open_result_file
 from dropnet.tagging.workers import CAN_FORK, Workers
 
 _COMMIT_SECONDS = 0.5
 COMMIT_ROWS = 32_768  # They wait in memory. Only dozens of cores reach this between two commits.
-_BATCH_ROWS = 512
+_CHUNK_ROWS = 512
 _STATE_BY_ERROR = {
     **dict.fromkeys(("unreadable_image", "file_not_found", "image_too_large"), FileState.UNREAD),
     **dict.fromkeys(("unreadable_video", "missing_extra"), FileState.UNREAD),
     "out_of_memory": FileState.RETRY,
 }
 
-Encoder = Callable[[list[Result], RowEmbeddings], bytes]
+Encoder = Callable[[list[Batch]], bytes]
 
 
 @dataclass(frozen=True)
-class Tally:
-    """Counts files. Where each is a crop, they are the rows."""
-
-    rows: int
+class FileCounts:
+    done: int
     failed: int  # those with an error record
     earlier: int = 0  # those that a run before this one finished
 
 
-class Batch(NamedTuple):
+class Chunk(NamedTuple):
     """Encoded records, ready to be written."""
 
     rows: bytes
@@ -52,7 +51,7 @@ class Batch(NamedTuple):
 
 
 def tag_into_file(
-    tagger: Tagger | Sequence[Tagger],
+    pipelines: Sequence[Pipeline],
     images: ImageWalk,
     output: Path,
     *,
@@ -60,47 +59,47 @@ def tag_into_file(
     restart: bool = False,
     cores: int = 1,
     on_progress: Callable[[float], None] = lambda files: None,
-) -> Tally:
+) -> FileCounts:
     """Tags what the output does not hold yet. With several `cores`, worker processes do it."""
-    taggers = [tagger] if isinstance(tagger, Tagger) else list(tagger)
-    job = job or WholeImages(taggers[0], images)
-    has_embeddings = getattr(job, "has_embeddings", False)
-    layout = Layout.of(taggers, has_boxes=job.has_boxes, has_embeddings=has_embeddings)
-    with open_result_file(output, layout, _settings(taggers, images, job), restart=restart) as file:
-        earlier, failed = file.journal.counts()
-        done = earlier
+    job = job or WholeImages(images)
+    layout = ResultLayout.of(pipelines, has_boxes=job.has_boxes)
+    settings = _settings(pipelines, images, job)
+    with open_result_file(output, layout, settings, restart=restart) as file:
+        earlier, failures = file.journal.counts()
+        done, pipelines = earlier, pipelines_for(file.layout, pipelines)
         paths = (path for path in job.files if not file.journal.has(path)) if earlier else job.files
-        with closing(run_job(taggers, job, paths, file.encode, cores)) as batches:
-            for group in _commits(batches):
-                file.add(*(batch.rows for batch in group), files=[batch.files for batch in group])
-                done += sum(batch.finished for batch in group)
-                failed += sum(batch.failed for batch in group)
+        with closing(run_job(pipelines, job, paths, file.encode, cores)) as chunks:
+            for group in _commits(chunks):
+                file.add(*(chunk.rows for chunk in group), files=[chunk.files for chunk in group])
+                done += sum(chunk.finished for chunk in group)
+                failures += sum(chunk.failed for chunk in group)
                 on_progress(done + group[-1].begun)
-        return Tally(done, failed, earlier)
+        return FileCounts(done, failures, earlier)
 
 
 def run_job(
-    taggers: list[Tagger], job: Job, paths: Iterable[str], encode: Encoder, cores: int
-) -> Generator[Batch, None, None]:
+    pipelines: Sequence[Pipeline], job: Job, paths: Iterable[str], encode: Encoder, cores: int
+) -> Generator[Chunk, None, None]:
     """Yields the records of `paths` in order. Closing it ends its worker processes."""
 
-    def work(some: Iterable[str]) -> Iterator[Batch]:
-        return _batches(job.portions, some, encode)
+    def work(own: Sequence[Pipeline], some: Iterable[str]) -> Iterator[Chunk]:
+        return _chunks(partial(job.run, own), some, encode)
 
-    def lost(path: str, reason: Reason) -> Iterator[Batch]:
-        portion = Portion(path, [Result(path_text(path), error=reason)], 1, [None])
-        return _batches(lambda paths: (portion for _ in paths), [path], encode)
+    def lost(path: str, reason: Reason) -> Iterator[Chunk]:
+        tagged = Tagged([path], [pipelines[0].tag(failed(path_text(path), reason))])
+        return _chunks(lambda paths: (tagged for _ in paths), [path], encode)
 
-    if cores > 1 and CAN_FORK and getattr(job, "independent_files", False):
-        yield from Workers(taggers, work, lost, cores).map(paths)
+    if cores > 1 and CAN_FORK and job.independent_files:
+        yield from Workers(pipelines, work, lost, cores).map(paths)
     else:
-        yield from work(paths)
+        yield from work(pipelines, paths)
 
 
-def _batches(
-    portions_of: Callable[[Iterable[str]], Iterator[Portion]], paths: Iterable[str], encode: Encoder
-) -> Iterator[Batch]:
+def _chunks(
+    run: Callable[[Iterable[str]], Iterator[Tagged]], paths: Iterable[str], encode: Encoder
+) -> Iterator[Chunk]:
     stamps: dict[str, str | None] = {}
+    states: dict[str, FileState] = {}  # of the sources that have had an error
 
     def stamped() -> Iterator[str]:
         """A stamp is taken before the read, so a file that is replaced meanwhile differs later."""
@@ -108,40 +107,45 @@ def _batches(
             stamps[path] = stamp_of(path)
             yield path
 
-    portions, state = portions_of(stamped()), FileState.DONE
+    parts = run(stamped())
     while True:
-        results: list[Result] = []
-        embeddings: list[Floats | None] = []
-        files, failed, finished, begun = [], 0, 0, 0.0
-        due, most = time.monotonic() + _COMMIT_SECONDS, min(_BATCH_ROWS, COMMIT_ROWS)
-        for path, some, progress, their_embeddings in portions:
-            results += some
-            embeddings += their_embeddings
-            for result in some:
-                if result.error:
-                    state = _STATE_BY_ERROR.get(result.error.code, FileState.FLAWED)
-            if progress < 1:
-                files.append((path, stamps.get(path), FileState.UNFINISHED))
-                begun = progress
-            else:
+        batches: list[Batch] = []
+        files, records, failures, finished, begun = [], 0, 0, 0, 0.0
+        due, most = time.monotonic() + _COMMIT_SECONDS, min(_CHUNK_ROWS, COMMIT_ROWS)
+        for part in parts:
+            batches += part.batches
+            records, begun = records + sum(map(len, part.batches)), part.progress % 1
+            states |= _error_states(part.batches)
+            for path in part.paths:
+                if part.progress < 1:
+                    files.append((path, stamps.get(path), FileState.UNFINISHED))
+                    continue
+                state = states.pop(path_text(path), FileState.DONE) if states else FileState.DONE
                 files.append((path, stamps.pop(path, None), state))
-                finished, failed = finished + 1, failed + bool(state)
-                begun, state = 0, FileState.DONE
-            if len(results) >= most or time.monotonic() > due:
+                finished, failures = finished + 1, failures + bool(state)
+            if records >= most or time.monotonic() > due:
                 break
         if not files:
             return
-        rows = encode(results, embeddings)
-        yield Batch(rows, file_entries(files), len(results), finished, failed, begun)
+        yield Chunk(encode(batches), file_entries(files), records, finished, failures, begun)
 
 
-def _commits(batches: Iterator[Batch]) -> Iterator[list[Batch]]:
-    """Groups batches, since each commit waits for the disk."""
-    group: list[Batch] = []
+def _error_states(batches: Iterable[Batch]) -> dict[str, FileState]:
+    return {
+        source: _STATE_BY_ERROR.get(error.code, FileState.FLAWED)
+        for batch in batches
+        for source, error in zip(batch.sources, batch.errors, strict=True)
+        if error
+    }
+
+
+def _commits(chunks: Iterator[Chunk]) -> Iterator[list[Chunk]]:
+    """Groups chunks, since each commit waits for the disk."""
+    group: list[Chunk] = []
     records, due = 0, time.monotonic() + _COMMIT_SECONDS
-    for batch in batches:
-        group.append(batch)
-        records += batch.records
+    for chunk in chunks:
+        group.append(chunk)
+        records += chunk.records
         if records >= COMMIT_ROWS or time.monotonic() > due:
             yield group
             group.clear()  # The caller's loop would hold the rows until the next group is full.
@@ -150,7 +154,11 @@ def _commits(batches: Iterator[Batch]) -> Iterator[list[Batch]]:
         yield group
 
 
-def _settings(taggers: list[Tagger], images: ImageWalk, job: Job) -> Settings:
-    first, *others = (model_settings(t.model.spec, t.rule, t.device, t.precision) for t in taggers)
+def _settings(pipelines: Sequence[Pipeline], images: ImageWalk, job: Job) -> Settings:
+    first, *others = (
+        model_settings(each.model.spec, each.rule, each.runner.device, each.runner.precision)
+        for each in pipelines
+    )
     several = {"other models": others} if others else {}
-    return {**first, **several, **path_settings(images.paths), **job.settings}
+    embeddings = {"embeddings": True} if pipelines[0].feature_runner else {}
+    return {**first, **several, **path_settings(images.paths), **job.settings, **embeddings}

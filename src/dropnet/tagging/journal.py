@@ -20,29 +20,10 @@ import msgspec
 from dropnet.errors import DropnetError, being_written
 from dropnet.files import journal_path
 from dropnet.tagging.layout import ModelInfo
+from dropnet.tagging.migration import STATEMENTS, TAIL_BYTES
 
-FORMAT_VERSION = 2
-TAIL_BYTES = 4096  # The start of an append is kept, to tell it from someone else's text.
+FORMAT_VERSION = len(STATEMENTS)
 _APPLICATION_ID = int.from_bytes(b"drop", "big")
-# The statements that lead from each format version to the next. A new file runs them all.
-_MIGRATIONS = (
-    (
-        "CREATE TABLE job (settings TEXT, written TEXT, announced TEXT, superseded TEXT)",
-        "CREATE TABLE images (path BLOB PRIMARY KEY, stamp TEXT, failed INTEGER) WITHOUT ROWID",
-        "CREATE TABLE pending (chunk BLOB)",
-    ),
-    (
-        # A running job only appends here. The next run moves the entries into `images`.
-        "CREATE TABLE log (entries BLOB)",
-        "ALTER TABLE job ADD models TEXT DEFAULT '[]'",
-        "ALTER TABLE job ADD folder BLOB",
-        "ALTER TABLE job ADD tail_start BLOB",
-        "ALTER TABLE job ADD tail_length INTEGER",
-        # Version 1 appended the pending rows to a text file.
-        "UPDATE job SET tail_length = (SELECT sum(length(chunk)) FROM pending), tail_start = "
-        f"(SELECT substr(chunk, 1, {TAIL_BYTES}) FROM pending WHERE length(chunk) ORDER BY rowid)",
-    ),
-)
 
 
 class Checksum(NamedTuple):
@@ -83,7 +64,6 @@ class Journal:
 
     @property
     def models(self) -> list[ModelInfo]:
-        """Empty for a job that format version 1 started."""
         return msgspec.json.decode(self._one("SELECT models FROM job"), type=list[ModelInfo])
 
     @property
@@ -294,7 +274,7 @@ def _migrate(database: sqlite3.Connection, path: Path) -> None:
         version = pragma("user_version") if is_ours else 0
         if version > FORMAT_VERSION:
             raise DropnetError(f"A newer dropnet wrote {path}. Upgrade dropnet.")
-        for statements in _MIGRATIONS[version:]:
+        for statements in STATEMENTS[version:]:
             for statement in statements:
                 database.execute(statement)
             database.execute(f"PRAGMA application_id = {_APPLICATION_ID}")

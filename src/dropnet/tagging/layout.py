@@ -9,7 +9,7 @@ from msgspec import Struct
 from dropnet.files import path_text
 
 if TYPE_CHECKING:
-    from dropnet.tagger import Tagger
+    from dropnet.pipeline import Pipeline
 
 
 class ModelInfo(Struct, frozen=True):
@@ -21,12 +21,12 @@ class ModelInfo(Struct, frozen=True):
     marks: dict[str, tuple[str, ...]]  # by attribute
 
     @classmethod
-    def of(cls, tagger: "Tagger") -> "ModelInfo":
-        model, names = tagger.model, tuple(tagger.attributes)
+    def of(cls, pipeline: "Pipeline") -> "ModelInfo":
+        model, names = pipeline.model, pipeline.rule.attributes
         marks = model.spec.marks
         chosen = {name: tuple(map(str, marks[name])) for name in names if marks.get(name)}
         name, path = path_text(model.name), path_text(model.location())
-        return cls(name, model.model_hash, path, tagger.precision, names, chosen)
+        return cls(name, model.model_hash, path, pipeline.runner.precision, names, chosen)
 
     def unreliable(self) -> list[str]:
         """The attributes that are marked as unreliable, or worse."""
@@ -34,20 +34,18 @@ class ModelInfo(Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Layout:
+class ResultLayout:
     attributes: tuple[str, ...]
     models: tuple[ModelInfo, ...] = ()
     has_boxes: bool = False  # whether a table gets the columns that place a crop
     has_embeddings: bool = False
 
     @classmethod
-    def of(
-        cls, taggers: Sequence["Tagger"], *, has_boxes: bool = False, has_embeddings: bool = False
-    ) -> "Layout":
+    def of(cls, pipelines: Sequence["Pipeline"], *, has_boxes: bool = False) -> "ResultLayout":
         """The attributes of all models. A name that they share stands at its last place."""
-        backwards = [name for tagger in taggers for name in tagger.attributes][::-1]
-        attributes = tuple(dict.fromkeys(backwards))[::-1]
-        return cls(attributes, tuple(map(ModelInfo.of, taggers)), has_boxes, has_embeddings)
+        backwards = [name for pipeline in pipelines for name in pipeline.rule.attributes][::-1]
+        attributes, models = tuple(dict.fromkeys(backwards))[::-1], map(ModelInfo.of, pipelines)
+        return cls(attributes, tuple(models), has_boxes, bool(pipelines[0].feature_runner))
 
     @property
     def has_several_models(self) -> bool:

@@ -1,38 +1,32 @@
 """Parquet, which is readable only when whole. Its rows wait in the journal until the job ends."""
 
 import io
-import struct
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any, BinaryIO
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from msgspec.structs import replace
 from numpy.typing import NDArray
-from pyarrow import json as arrow_json
 
-from dropnet.arrays import row_bytes
-from dropnet.results import Numbers, Result, json_lines
-from dropnet.tagging.layout import Layout
-from dropnet.tagging.result_file import ResultFile, RowEmbeddings
+from dropnet.arrays import Decisions
+from dropnet.results import Batch, joined
+from dropnet.tagging.layout import ResultLayout
+from dropnet.tagging.migration import parquet_rows, pending_parquet_rows
+from dropnet.tagging.result_file import ResultFile
 
 METADATA_KEY = b"dropnet"
 _ROWS_IN_GROUP = 8192
-_NUMERIC_COLUMNS = ("vector", "scores", "embedding")
 
 
 class ParquetFile(ResultFile):
-    """A pending chunk is an Arrow record batch, as an IPC message."""
+    """A pending chunk is an Arrow IPC stream."""
 
-    @staticmethod
-    def numbers(attributes: Sequence[str]) -> Numbers:
-        return lambda decisions, scores: zip(row_bytes(decisions), row_bytes(scores), strict=True)
-
-    def encode(self, results: list[Result], embeddings: RowEmbeddings = ()) -> bytes:
-        return bytes(self._columns.of(results, embeddings).serialize()) if results else b""
+    def encode(self, batches: Iterable[Batch]) -> bytes:
+        return self._chunk(_record_batch(batch, self._schema) for batch in joined(batches))
 
     def add(self, *rows: bytes, files: Sequence[bytes] = ()) -> None:
         self.journal.add_pending(filter(None, rows), files)
@@ -40,7 +34,7 @@ class ParquetFile(ResultFile):
     def rows_without(self, sources: set[str]) -> Iterator[bytes]:
         for batch in self._batches():
             kept = [source not in sources for source in batch["source"].to_pylist()]
-            yield bytes(batch.filter(pa.array(kept, pa.bool_())).serialize())
+            yield self._chunk([batch.filter(pa.array(kept, pa.bool_()))])
 
     def resume(self) -> None:
         pass
@@ -48,31 +42,34 @@ class ParquetFile(ResultFile):
     def finish(self) -> None:
         if self.journal.has_pending() or not self.path.exists():
             with self._replacement() as file:
-                _write(file, self._columns.schema, self._batches())
+                _write(file, self._schema, self._batches())
 
     @cached_property
-    def _columns(self) -> "_Columns":
-        return _Columns(self.layout)
+    def _schema(self) -> Any:
+        return _schema(self.layout)
+
+    def _chunk(self, record_batches: Iterable[Any]) -> bytes:
+        stream = io.BytesIO()
+        with pa.ipc.new_stream(stream, self._schema) as writer:
+            for record_batch in record_batches:
+                writer.write_batch(record_batch)
+        return stream.getvalue()
 
     def _batches(self) -> Iterator[Any]:
         """The rows of the file, and then the pending ones."""
-        schema = self._columns.schema
         pending = self.journal.pending()  # Now, since the caller may add chunks as it reads.
         if self.journal.written.length:
             with self.path.open("rb") as earlier:
                 for batch in pq.ParquetFile(earlier).iter_batches(_ROWS_IN_GROUP):
-                    yield batch.cast(schema)
+                    yield parquet_rows(batch, self._schema)
         for chunk in filter(None, pending):
-            if chunk.startswith(b"{"):  # Format 1 kept JSON Lines.
-                yield _parse_json(chunk, schema)
-            else:
-                yield pa.ipc.read_record_batch(chunk, schema)
+            yield from pending_parquet_rows(chunk, self._schema)
 
 
-def parquet_bytes(results: list[Result], embeddings: RowEmbeddings, layout: Layout) -> bytes:
+def parquet_bytes(batches: Iterable[Batch], layout: ResultLayout) -> bytes:
     """A whole Parquet file."""
-    columns, file = _Columns(layout), io.BytesIO()
-    _write(file, columns.schema, [columns.of(results, embeddings)])
+    schema, file = _schema(layout), io.BytesIO()
+    _write(file, schema, (_record_batch(batch, schema) for batch in joined(batches)))
     return file.getvalue()
 
 
@@ -90,74 +87,80 @@ def _write(file: BinaryIO, schema: Any, batches: Iterable[Any]) -> None:
             writer.write_table(pa.Table.from_batches(group, schema))
 
 
-class _Columns:
-    """Turns records into Arrow columns.
+def _record_batch(batch: Batch, schema: Any) -> Any:
+    """Builds the columns from buffers. Arrow's own conversion is slower, and imports pandas."""
+    objects: dict[str, Sequence[Any]] = {
+        "source": batch.sources,
+        "tags": batch.tags,
+        "withheld": batch.withheld,
+        "error": batch.errors,
+        "unknown": batch.unknown_names(),
+    }
 
-    Numbers go in as NumPy buffers, and the other fields through Arrow's JSON parser. Arrow's own
-    conversion of Python objects takes several times as long, and imports pandas.
-    """
+    def column(name: str, kind: Any) -> Any:
+        if name == "scores":
+            return _scores(kind, batch)
+        if name == "vector":
+            return _matrix(kind, batch.decisions, batch.decided)
+        if name == "embedding" and batch.embeddings is not None:
+            return _matrix(kind, batch.embeddings, batch.decided)
+        return _array(kind, objects.get(name) or [getattr(place, name) for place in batch.places])
 
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
-        self.schema = _schema(layout)
-        self._others = pa.schema(f for f in self.schema if f.name not in _NUMERIC_COLUMNS)
-
-    def of(self, results: list[Result], embeddings: RowEmbeddings) -> Any:
-        without_numbers = json_lines([replace(r, vector=None, scores=None) for r in results])
-        others = _parse_json(without_numbers, self._others)
-        columns = dict(zip(self._others.names, others.columns, strict=True))
-        vectors = [None if r.vector is None else bytes(r.vector) for r in results]
-        columns["vector"] = _lists(pa.int8(), vectors)
-        columns["scores"] = self._scores([result.scores for result in results])
-        if self._layout.has_embeddings:
-            rows = [None if e is None else np.asarray(e, np.float32).tobytes() for e in embeddings]
-            columns["embedding"] = _lists(pa.float32(), rows)
-        return pa.record_batch([columns[name] for name in self.schema.names], schema=self.schema)
-
-    def _score_bytes(self, scores: dict[str, float] | None) -> bytes:
-        names = self._layout.attributes
-        if scores and not self._layout.has_several_models:
-            return struct.pack(f"{len(names)}d", *scores.values())
-        return struct.pack(f"{len(names)}d", *((scores or {}).get(n, np.nan) for n in names))
-
-    def _scores(self, records: list[bytes | dict[str, float] | None]) -> Any:
-        names, count = self._layout.attributes, len(records)
-        rows = [row if isinstance(row, bytes) else self._score_bytes(row) for row in records]
-        matrix = np.frombuffer(b"".join(rows), np.float64)
-        columns = matrix.reshape(count, len(names)).T.copy()
-        children = [
-            pa.Array.from_buffers(pa.float64(), count, [_bits(known), pa.py_buffer(column)])
-            for column, known in zip(columns, ~np.isnan(columns), strict=True)
-        ]
-        is_scored = _bits(np.array([scores is not None for scores in records]))
-        kind = self.schema.field("scores").type
-        return pa.Array.from_buffers(kind, count, [is_scored], children=children)
+    return pa.record_batch(list(map(column, schema.names, schema.types)), schema=schema)
 
 
-def _lists(kind: Any, rows: list[bytes | None]) -> Any:
-    """A column of lists, from the bytes of each row's values."""
-    offsets = np.cumsum([0, *(len(row or b"") for row in rows)]) // kind.byte_width
-    content = pa.py_buffer(b"".join(filter(None, rows)))
-    values = pa.Array.from_buffers(kind, offsets[-1], [None, content])
-    known = _bits(np.array([row is not None for row in rows]))
-    buffers = [known, pa.py_buffer(offsets.astype(np.int32))]
-    return pa.Array.from_buffers(pa.list_(kind), len(rows), buffers, children=[values])
+def _scores(kind: Any, batch: Batch) -> Any:
+    """Other models' attributes are null."""
+    scored, own = (
+        _bits(batch.scored),
+        dict(zip(batch.attributes, batch.scores.T.copy(), strict=True)),
+    )
+    children = [
+        pa.Array.from_buffers(field.type, len(batch), [scored, pa.py_buffer(own[field.name])])
+        if field.name in own
+        else pa.nulls(len(batch), field.type)
+        for field in kind
+    ]
+    return pa.Array.from_buffers(kind, len(batch), [scored], children=children)
 
 
-def _bits(is_valid: NDArray[np.bool_]) -> Any:
+def _matrix(kind: Any, matrix: NDArray[Any], is_valid: Decisions) -> Any:
+    """A column of lists, with one for each valid row."""
+    values = np.ascontiguousarray(matrix[is_valid])
+    child = pa.Array.from_buffers(kind.value_type, values.size, [None, pa.py_buffer(values)])
+    buffers = [_bits(is_valid), _offsets(is_valid * matrix.shape[1])]
+    return pa.Array.from_buffers(kind, len(matrix), buffers, children=[child])
+
+
+def _array(kind: Any, values: Sequence[Any]) -> Any:
+    """A column of texts, numbers, lists or structs, from objects of which any may be None."""
+    is_valid = [value is not None for value in values]
+    if not any(is_valid):
+        return pa.nulls(len(values), kind)
+    buffers, children = [_bits(is_valid)], None
+    if pa.types.is_struct(kind):
+        children = [_array(f.type, [v and getattr(v, f.name) for v in values]) for f in kind]
+    elif pa.types.is_list(kind):
+        buffers.append(_offsets([len(value or ()) for value in values]))
+        children = [_array(kind.value_type, list(chain.from_iterable(filter(None, values))))]
+    elif pa.types.is_string(kind):
+        texts = [value.encode() if value else b"" for value in values]
+        buffers += [_offsets(list(map(len, texts))), pa.py_buffer(b"".join(texts))]
+    else:
+        number = f"{'f' if pa.types.is_floating(kind) else 'i'}{kind.byte_width}"
+        buffers.append(pa.py_buffer(np.array([value or 0 for value in values], number)))
+    return pa.Array.from_buffers(kind, len(values), buffers, children=children)
+
+
+def _offsets(lengths: Sequence[int] | NDArray[Any]) -> Any:
+    return pa.py_buffer(np.append(0, np.cumsum(lengths)).astype(np.int32))
+
+
+def _bits(is_valid: Sequence[bool] | Decisions) -> Any:
     return pa.py_buffer(np.packbits(is_valid, bitorder="little"))
 
 
-def _parse_json(lines: bytes, schema: Any) -> Any:
-    table = arrow_json.read_json(
-        pa.BufferReader(lines),
-        arrow_json.ReadOptions(use_threads=False, block_size=len(lines) + 1),
-        arrow_json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
-    )
-    return table.combine_chunks().to_batches()[0]
-
-
-def _schema(layout: Layout) -> Any:
+def _schema(layout: ResultLayout) -> Any:
     reason = pa.struct({"code": pa.string(), "message": pa.string()})
     seconds = pa.float64()
     place = {
@@ -178,6 +181,7 @@ def _schema(layout: Layout) -> Any:
             "scores": pa.struct({name: pa.float64() for name in layout.attributes}),
             "withheld": reason,
             "error": reason,
+            "unknown": pa.list_(pa.string()),
             **(place if layout.has_boxes else {}),
             **({"model": pa.string(), "person": pa.int64()} if layout.has_several_models else {}),
             **({"embedding": pa.list_(pa.float32())} if layout.has_embeddings else {}),

@@ -59,14 +59,14 @@ class ParquetFolder:
                 f"{self.store} holds a finished job. Choose another output, or delete it."
             )
 
-    def claim(self, settings: Settings, in_format_1: Settings | None = None) -> Plan | None:
+    def claim(self, settings: Settings, other_form: Settings | None = None) -> Plan | None:
         """Gives the plan of an earlier run with equal settings, if that got so far.
 
-        `in_format_1` is the same job's fingerprint as the first release wrote it.
+        `other_form` is another way in which the same settings may have been stored.
         """
         self.store.create(_SETTINGS, msgspec.json.encode(settings))
         first = self._read(_SETTINGS, dict[str, Any]) or {}
-        if first != in_format_1:
+        if first != other_form:
             check_same_job(str(self.store), first, settings, "delete it")
         self.store.write(_UNFINISHED, _UNFINISHED_TEXT)
         return self._read(_PLAN, Plan)

@@ -4,20 +4,21 @@ import csv
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property, reduce
+from functools import reduce
 from itertools import islice, tee
 
 import msgspec
+import numpy as np
 from msgspec import Raw
 from msgspec.structs import astuple
 
 from dropnet.errors import DropnetError
 from dropnet.files import flush_to_disk, writing
 from dropnet.formats.tables import as_text
-from dropnet.results import Numbers, Result, json_lines
+from dropnet.results import Batch, Place, Reason, joined, json_lines
 from dropnet.tagging.journal import Checksum
-from dropnet.tagging.result_file import ResultFile, RowEmbeddings
-from dropnet.tagging.text_numbers import DECISION, SCORE, TextNumbers
+from dropnet.tagging.result_file import ResultFile
+from dropnet.tagging.text_numbers import DIGIT, SCORE, filled, score_digits
 
 _PLACE_COLUMNS = (
     *("x1", "y1", "x2", "y2", "box_id", "confidence", "frame", "time"),
@@ -27,14 +28,31 @@ _BLANK = b'""'
 _encode_json = msgspec.json.Encoder().encode
 
 
-class JsonLinesFile(ResultFile):
-    @staticmethod
-    def numbers(attributes: Sequence[str]) -> Numbers:
-        vector, scores = [DECISION] * len(attributes), dict.fromkeys(attributes, SCORE)
-        return TextNumbers(_encode_json(vector), _encode_json(scores))
+class _Line(Place, frozen=True):
+    """A `Result` whose numbers are already text."""
 
-    def encode(self, results: list[Result], embeddings: RowEmbeddings = ()) -> bytes:
-        return json_lines(results)
+    source: str
+    tags: list[str] | None = None
+    vector: Raw | None = None
+    scores: Raw | None = None
+    withheld: Reason | None = None
+    error: Reason | None = None
+    unknown: list[str] | None = None
+
+
+def encode_json_lines(batches: Iterable[Batch]) -> bytes:
+    lines = []
+    for batch in joined(batches):
+        vector = _encode_json([Raw(DIGIT)] * len(batch.attributes))
+        by_name = _encode_json(dict.fromkeys(batch.attributes, Raw(SCORE)))
+        vectors = filled(vector, batch.decisions.view(np.uint8) + ord("0"))
+        rows = batch.rows(map(Raw, vectors), map(Raw, filled(by_name, score_digits(batch.scores))))
+        lines += [_Line(*fields, **place) for fields, place in rows]
+    return json_lines(lines)
+
+
+class _TextFile(ResultFile):
+    """Rows are appended to it."""
 
     def add(self, *rows: bytes, files: Sequence[bytes] = ()) -> None:
         written = self.journal.written
@@ -52,10 +70,6 @@ class JsonLinesFile(ResultFile):
             self.resume()  # A full disk leaves no half row.
             raise
         self.journal.commit(reduce(Checksum.extended, rows, written), files)
-
-    def rows_without(self, sources: set[str]) -> Iterator[bytes]:
-        with self.path.open("rb") as lines:
-            yield from (line for line in lines if json.loads(line)["source"] not in sources)
 
     def recover(self) -> bool:
         """Also accepts a file that ends in a part of the rows that were being appended."""
@@ -85,12 +99,17 @@ class JsonLinesFile(ResultFile):
         return self.path.stat().st_size if self.path.exists() else 0
 
 
-class CsvFile(JsonLinesFile):
-    """Text is in quotes and numbers are bare. The `csv` module would take five times as long."""
+class JsonLinesFile(_TextFile):
+    def encode(self, batches: Iterable[Batch]) -> bytes:
+        return encode_json_lines(batches)
 
-    @staticmethod
-    def numbers(attributes: Sequence[str]) -> Numbers:
-        return TextNumbers(*(_cells([kind] * len(attributes)) for kind in (DECISION, SCORE)))
+    def rows_without(self, sources: set[str]) -> Iterator[bytes]:
+        with self.path.open("rb") as lines:
+            yield from (line for line in lines if json.loads(line)["source"] not in sources)
+
+
+class CsvFile(_TextFile):
+    """Text is in quotes and numbers are bare. The `csv` module would take five times as long."""
 
     def header(self) -> bytes:
         layout = self.layout
@@ -104,8 +123,9 @@ class CsvFile(JsonLinesFile):
         ]
         return _cells(columns) + b"\r\n"
 
-    def encode(self, results: list[Result], embeddings: RowEmbeddings = ()) -> bytes:
-        return b"".join(map(self._row, results))
+    def encode(self, batches: Iterable[Batch]) -> bytes:
+        rows = (row for batch in joined(batches) for row in zip(*self._columns(batch), strict=True))
+        return b"".join(b",".join(row) + b"\r\n" for row in rows)
 
     def rows_without(self, sources: set[str]) -> Iterator[bytes]:
         cells = set(map(_source_cell, sources))
@@ -118,43 +138,32 @@ class CsvFile(JsonLinesFile):
                     yield row.encode()
                 taken = reader.line_num
 
-    def _row(self, result: Result) -> bytes:
-        layout = self.layout
-        cells = [
-            _quoted(_source_cell(result.source)),
-            _quoted(as_text("|".join(result.tags or ()))),
-            self._numbers(result, result.vector),
-            self._numbers(result, result.scores),
-            _reason_cells(result) if result.error or result.withheld else b'"","",""',
-        ]
+    def _columns(self, batch: Batch) -> Iterator[Iterable[bytes]]:
+        """The text of each column, or of a run of columns."""
+        layout, scored = self.layout, batch.scored.tolist()
+        yield (_quoted(_source_cell(source)) for source in batch.sources)
+        yield (_quoted(as_text("|".join(tags or ()))) for tags in batch.tags)
+        # The cells of other models' attributes stay empty, and so do those of unknown ones.
+        own = {name: column for column, name in enumerate(batch.attributes)}
+        order = [own[name] for name in layout.attributes if name in own]
+        tag_cells, score_cells, no_cells = (
+            b",".join(cell if name in own else _BLANK for name in layout.attributes)
+            for cell in (DIGIT, SCORE, _BLANK)
+        )
+        is_known = batch.decided[:, None] & ~batch.unknown
+        digits = np.where(is_known, batch.decisions.view(np.uint8) + ord("0"), ord("?"))
+        yield (cells.replace(b"?", _BLANK) for cells in filled(tag_cells, digits[:, order]))
+        scores = filled(score_cells, score_digits(batch.scores[:, order]))
+        yield (cells if has else no_cells for cells, has in zip(scores, scored, strict=True))
+        yield map(_reason_cells, batch.withheld, batch.errors)
         if layout.has_boxes:
-            cells.append(_place_cells(result))
+            yield map(_place_cells, batch.places)
         if layout.has_several_models:
-            cells.append(_cells([result.model, result.person]))
+            yield (_cells([place.model, place.person]) for place in batch.places)
         if layout.models:
-            cells.append(self._unreliable[result.model] if result.scores else _BLANK)
-        return b",".join(cells) + b"\r\n"
-
-    def _numbers(
-        self, result: Result, values: Raw | list[int] | dict[str, float] | None
-    ) -> bytes | Raw:
-        """One cell for each attribute of the file. `values` follow the record's own scores."""
-        if isinstance(values, Raw):
-            return values
-        if values is None:
-            return _cells([None] * len(self.layout.attributes))
-        numbers = list(values.values()) if isinstance(values, dict) else values
-        if not self.layout.has_several_models:
-            return _encode_json(numbers)[1:-1]
-        by_name = dict(zip(result.scores, numbers, strict=True))
-        return _cells(map(by_name.get, self.layout.attributes))
-
-    @cached_property
-    def _unreliable(self) -> dict[str | None, bytes]:
-        """That column's cell, by a record's `model`."""
-        models = self.layout.models
-        cells = [_quoted(as_text("|".join(model.unreliable()))) for model in models]
-        return {None: cells[0]} | {m.name: cell for m, cell in zip(models, cells, strict=True)}
+            marked = {m.name: _quoted(as_text("|".join(m.unreliable()))) for m in layout.models}
+            names = (place.model or layout.models[0].name for place in batch.places)
+            yield (marked[name] if has else _BLANK for name, has in zip(names, scored, strict=True))
 
 
 def _source_cell(source: str) -> str:
@@ -162,16 +171,16 @@ def _source_cell(source: str) -> str:
     return as_text(source, guard="./")
 
 
-def _reason_cells(result: Result) -> bytes:
-    codes = [reason and reason.code for reason in (result.withheld, result.error)]
-    reason = result.error or result.withheld
-    return _cells([*codes, reason and reason.message])
+def _reason_cells(withheld: Reason | None, error: Reason | None) -> bytes:
+    if (reason := error or withheld) is None:
+        return b'"","",""'
+    return _cells([withheld and withheld.code, error and error.code, reason.message])
 
 
-def _place_cells(result: Result) -> bytes:
-    box = result.box or (None,) * 4
-    track = astuple(result.track)[:4] if result.track else (None,) * 4
-    return _cells([*box, result.box_id, result.confidence, result.frame, result.time, *track])
+def _place_cells(place: Place) -> bytes:
+    box = place.box or (None,) * 4
+    track = astuple(place.track)[:4] if place.track else (None,) * 4
+    return _cells([*box, place.box_id, place.confidence, place.frame, place.time, *track])
 
 
 def _cells(values: Iterable[object]) -> bytes:

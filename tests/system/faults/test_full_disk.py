@@ -11,10 +11,8 @@ from unittest.mock import patch
 
 import onnx
 import pytest
-from support import DROPNET
+from support import DROPNET, commit_every
 from system.formats.stored import allow_training, dropnet
-
-from dropnet.tagging import folder_tagging
 
 resource = pytest.importorskip("resource", reason="Windows has no limits on a process")
 
@@ -51,7 +49,7 @@ def assert_explained(done, file):
     ("name", "size"), [("out.jsonl", 0), ("out.jsonl", 180_000), ("out.parquet", 240_000)]
 )
 def test_tagging_keeps_its_rows_and_goes_on(name, size, monkeypatch):
-    monkeypatch.setattr(folder_tagging, "COMMIT_ROWS", 20)
+    commit_every(20, monkeypatch)
     for number in range(400):
         shutil.copy("crops/red-gray.png", f"crops/{number:0200}.png")
     with room_for(size):

@@ -8,11 +8,11 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+from support import commit_every
 from system.formats.stored import allow_training, dropnet
 
 from dropnet import DropnetError
 from dropnet.files import PARTIAL_SUFFIX
-from dropnet.tagging import folder_tagging
 from dropnet.tagging.journal import Journal
 
 _STEPS = [
@@ -59,7 +59,7 @@ def go_back_to(moment, rng):
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])
 def test_killed_tagging_never_passes_for_whole_and_ends_the_same(suffix, monkeypatch):
-    monkeypatch.setattr(folder_tagging, "COMMIT_ROWS", 3)
+    commit_every(3, monkeypatch)
     tag, find = f"tag crops -m model -o disk/tags.{suffix}", f"find disk/tags.{suffix} --json"
     with watched() as moments:
         dropnet(tag)

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from support import changed
 from system.formats.stored import FORMAT_1, allow_training, dropnet, work_in_a_copy
 
 from dropnet.arrays import InputSize
@@ -43,6 +44,13 @@ def decisions(record):
     reasons = {key: record[key]["code"] for key in ("withheld", "error") if key in record}
     left_out = {"scores", "vector"} if "withheld" in record else {"scores"}
     return {key: record[key] for key in record.keys() - left_out} | reasons
+
+
+def without_unknown(path):
+    """A Parquet file gains that column when it is written again."""
+    table = pq.read_table(path)
+    assert table["unknown"].null_count == len(table)
+    return table.drop_columns("unknown")
 
 
 def holds(new, old):
@@ -108,7 +116,7 @@ def test_results_are_resumed(name):
     summary = dropnet("tag crops -m model -o", out).stderr
     assert "1 image in" in summary and "6 done before, 1 failed" in summary
     if out.suffix == ".parquet":
-        assert pq.read_table(out)[:6] == pq.read_table(FORMAT_1 / out)
+        assert without_unknown(out)[:6] == pq.read_table(FORMAT_1 / out)
     else:
         assert out.read_bytes().startswith((FORMAT_1 / out).read_bytes())
     found = dropnet(f"find {out} top_red --not green_bottom").stdout
@@ -117,7 +125,7 @@ def test_results_are_resumed(name):
 
 def test_rows_that_waited_in_a_progress_file_reach_their_parquet_file():
     assert "6 done before" in dropnet("tag crops -m model -o results/killed.parquet").stderr
-    assert pq.read_table("results/killed.parquet") == pq.read_table("results/tags.parquet")
+    assert without_unknown("results/killed.parquet") == pq.read_table("results/tags.parquet")
 
 
 def test_results_with_boxes_are_resumed_and_searched():
@@ -165,3 +173,13 @@ def test_a_killed_student_goes_on_with_its_teachers_stored_outputs(monkeypatch):
     torch.save(saved, "killed-run/checkpoint.pt")
     done = dropnet("train recipe.toml --data figures/labels.csv --out killed-run")
     assert done.returncode == 0 and "Resuming at step 84" in done.stderr
+
+
+def test_a_resumed_job_goes_on_listing_every_positive_as_a_tag():
+    changed(Path("model"), marks={"top_red": ["subjective"]})
+    shutil.copy("crops/red-gray.png", "crops/new.png")
+    dropnet("tag crops -m model -o results/tags.jsonl")
+    assert json.loads(Path("results/tags.jsonl").read_text().splitlines()[-1])["tags"] == [
+        "top_red"
+    ]
+    assert records("tag crops/new.png -m model")[0]["tags"] == []

@@ -12,7 +12,7 @@ import xlsxwriter
 from data.matlab_files import save_v73
 from PIL import Image
 from scipy.io import savemat
-from support import FACES
+from support import FACES, as_batches
 from system.properties.seeded import new_folder
 
 from dropnet import DropnetError
@@ -26,8 +26,8 @@ from dropnet.search.query import Condition, Query
 from dropnet.search.ranking import rank
 from dropnet.search.reading import read_blocks
 from dropnet.search.sources import find_start, path_of
-from dropnet.tagging.layout import Layout
-from dropnet.tagging.result_file import open_result_file
+from dropnet.tagging.layout import ResultLayout
+from dropnet.tagging.resuming import open_result_file
 from dropnet.train.recipe import read_recipe
 
 IMAGES = ["1.jpg", "2.jpg", "3.jpg"]
@@ -76,8 +76,10 @@ def workbook(rows):
 
 
 def write_results(path, attributes, results):
-    with open_result_file(path, Layout(tuple(attributes), has_boxes=True), {"job": 1}) as file:
-        file.add(file.encode(results))
+    with open_result_file(
+        path, ResultLayout(tuple(attributes), has_boxes=True), {"job": 1}
+    ) as file:
+        file.add(file.encode(as_batches(results, attributes)))
     return path
 
 

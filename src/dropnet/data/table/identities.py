@@ -1,9 +1,7 @@
 """Reads who each row of a table shows, and which part of the split it is in."""
 
-import os
 import re
 from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
 
 from dropnet.data.labelled import track_name
@@ -11,6 +9,7 @@ from dropnet.data.names import snake_case
 from dropnet.data.table.columns import Column
 from dropnet.data.table.headings import SKIP, Role
 from dropnet.errors import DropnetError
+from dropnet.formats.recordings import RECORDING_HEADING, recordings_of
 from dropnet.images import is_video
 
 PARTS = {
@@ -18,9 +17,6 @@ PARTS = {
     **dict.fromkeys(("val", "valid", "validation", "dev"), "validation"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-_RECORDING = "video|vid|clip|sequence|seq|recording|camera|cam"
-_RECORDING_HEADING = re.compile(f"({_RECORDING})_?(id|name|no|number|file|path)?")
-_RECORDING_IN_NAME = re.compile(rf"(?<![a-z])({_RECORDING})[-_ ]?(\d+|[a-z](?![a-z]))")
 
 
 class People:
@@ -44,7 +40,9 @@ class People:
         """
         if not self._track:
             return self.person.identities if self.person else [""] * len(images), ""
-        tracks, recordings = self._track.identities, self._recordings(images)
+        cells = zip(*(column.identities for column in self._videos), strict=True)
+        tracks = self._track.identities
+        recordings = recordings_of(images, list(map(", ".join, cells)))
         is_one = len(set(recordings)) == 1
         if is_one and not self.person:
             return tracks, recordings[0]
@@ -55,28 +53,11 @@ class People:
         owners = {track: person for person, track in pairs if person and track}
         return [person or owners.get(track, track) for person, track in pairs], ""
 
-    def _recordings(self, images: Sequence[Path]) -> list[str]:
-        if self._videos:
-            cells = zip(*(column.identities for column in self._videos), strict=True)
-            return [", ".join(row) or "no video" for row in cells]
-
-        @cache
-        def home(folder: Path) -> Path:
-            # The folder of one part, or of one frame, holds only a piece of a video.
-            is_piece = re.fullmatch(
-                rf"{'|'.join(filter(None, PARTS))}|frame.?\d+", folder.name, re.I
-            )
-            return home(folder.parent) if is_piece else Path(os.path.realpath(folder))
-
-        named = (_RECORDING_IN_NAME.search(image.name.lower()) for image in images)
-        pairs = zip(images, named, strict=True)
-        return [str(home(image.parent) / (name[0] if name else "")) for image, name in pairs]
-
 
 def _names_recordings(column: Column) -> bool:
     if column.heading.forced or column.title.lower().startswith(SKIP):
         return False
-    return bool(_RECORDING_HEADING.fullmatch(snake_case(column.title))) or any(
+    return bool(re.fullmatch(RECORDING_HEADING, snake_case(column.title))) or any(
         map(is_video, column.counts)
     )
 

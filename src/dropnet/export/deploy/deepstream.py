@@ -6,13 +6,13 @@ Its own parser gives one label for each output, under one threshold. So ours com
 from importlib import resources
 from pathlib import Path
 
+from dropnet.crop_checks import MIN_SIDE
 from dropnet.export.deploy.inputs import check_names, quoted, read_engine
 from dropnet.export.new_folder import write_new_folder
 from dropnet.model.spec import ModelSpec, document_bytes
 from dropnet.model.thresholds import SCORE_DECIMALS, DecisionRule
 from dropnet.model_folder import ModelFolder
 from dropnet.runners.tensorrt_engine import OUTPUT
-from dropnet.tagger import MIN_SIDE
 
 _LABEL_BYTES = 127  # MAX_LABEL_SIZE of nvdsmeta.h, less the closing zero
 

@@ -19,7 +19,8 @@ export function decideTags(model, choices, record) {
   if (!isCrop(model, choices, record)) return [];
   const { scores } = record;
   const thresholds = thresholdsOf(model, choices);
-  const tags = new Set(model.attributes.filter((name) => scores[name] >= thresholds.get(name)));
+  const known = model.attributes.filter((name) => !record.unknown?.includes(name));
+  const tags = new Set(known.filter((name) => scores[name] >= thresholds.get(name)));
   for (const group of choices.thresholdSet === "balanced" ? [] : Object.values(model.groups)) {
     const reached = group.filter((name) => tags.has(name));
     const best = reached.reduce((a, b) => (scores[b] > scores[a] ? b : a), reached[0]);

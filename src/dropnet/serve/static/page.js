@@ -103,7 +103,7 @@ function show() {
   element("retry").hidden = !canRetry(chosen);
   element("reset").hidden = !choices.overrides.size;
   element("scores").hidden = !scores;
-  if (scores) showScores(model, choices, scores, tags);
+  if (scores) showScores(model, choices, recordOf(chosen), tags);
   showPicture(chosen);
   showCommand(chosen);
 }

@@ -32,10 +32,10 @@ export function layOutScores(model, choices, onMove) {
   for (const line of element("marks").children) line.hidden = !used.has(line.dataset.mark);
 }
 
-export function showScores(model, choices, scores, tags) {
+export function showScores(model, choices, { scores, unknown = [] }, tags) {
   const thresholds = thresholdsOf(model, choices);
   for (const [name, row] of rows) {
-    const [score, threshold] = figures(scores[name], thresholds.get(name));
+    const [score, threshold] = unknown.includes(name) ? ["unknown", ""] : figures(scores[name], thresholds.get(name));
     row.classList.toggle("tagged", tags.includes(name));
     row.classList.toggle("moved", choices.overrides.has(name));
     row.querySelector(".bar").style.width = `${100 * scores[name]}%`;
