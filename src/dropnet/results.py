@@ -32,6 +32,14 @@ class Reason(Struct, frozen=True):
         return cls(error.code, error.message)
 
 
+class Crossing(Struct, frozen=True):
+    """A person's step over a named line."""
+
+    line: str
+    time: float
+    direction: str  # in the picture: "left" or "right" over a steep line, otherwise "up" or "down"
+
+
 class Track(Struct, frozen=True, omit_defaults=True):
     """One person's way through a video."""
 
@@ -40,6 +48,7 @@ class Track(Struct, frozen=True, omit_defaults=True):
     end: float
     frames: int  # in which the person was found
     state: str | None = None  # in live input: "settled" or "ended"
+    crossings: list[Crossing] | None = None  # in the order of time, if there are any
 
 
 class Place(Struct, frozen=True, omit_defaults=True, kw_only=True):

@@ -53,8 +53,10 @@ def checked(result: Result) -> Result:
         raise ValueError(f"the box {result.box} is not x1, y1, x2, y2")
     if result.vector is not None and len(result.vector) != len(result.scores or ()):
         raise ValueError("its vector and its scores differ in length")
-    track = result.track
-    for seconds in (result.time or 0, *((track.start, track.end) if track else ())):
+    times = [result.time or 0]
+    if track := result.track:
+        times += [track.start, track.end, *(crossing.time for crossing in track.crossings or ())]
+    for seconds in times:
         if not abs(seconds) < _MOST_SECONDS:
             raise ValueError(f"{seconds} is no time in a video")
     return result

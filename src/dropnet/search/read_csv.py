@@ -201,7 +201,7 @@ class _Table:
         def decimal(column: str) -> str | None:
             return self._cell(row, column).replace(",", ".") or None
 
-        track = {
+        track: dict[str, object] = {
             field: (decimal if field in ("start", "end") else text)(f"track.{field}")
             for field in Track.__struct_fields__
         }
@@ -213,6 +213,8 @@ class _Table:
             **{name: decimal(name) for name in ("confidence", "time")},
         }
         try:
+            if crossings := text("track.crossings"):
+                track["crossings"] = msgspec.json.decode(crossings)
             return checked(msgspec.convert(record, Result, strict=False))
         except NO_RECORD as error:
             raise DropnetError(f"{self.path}, row {number}: {error}. {_ADVICE}") from error

@@ -39,13 +39,21 @@ class ResultLayout:
     models: tuple[ModelInfo, ...] = ()
     has_boxes: bool = False  # whether a table gets the columns that place a crop
     has_embeddings: bool = False
+    has_crossings: bool = False
 
     @classmethod
-    def of(cls, pipelines: Sequence["Pipeline"], *, has_boxes: bool = False) -> "ResultLayout":
+    def of(
+        cls,
+        pipelines: Sequence["Pipeline"],
+        *,
+        has_boxes: bool = False,
+        has_crossings: bool = False,
+    ) -> "ResultLayout":
         """The attributes of all models. A name that they share stands at its last place."""
         backwards = [name for pipeline in pipelines for name in pipeline.rule.attributes][::-1]
         attributes, models = tuple(dict.fromkeys(backwards))[::-1], map(ModelInfo.of, pipelines)
-        return cls(attributes, tuple(models), has_boxes, bool(pipelines[0].feature_runner))
+        has_embeddings = bool(pipelines[0].feature_runner)
+        return cls(attributes, tuple(models), has_boxes, has_embeddings, has_crossings)
 
     @property
     def has_several_models(self) -> bool:

@@ -163,15 +163,17 @@ def _bits(is_valid: Sequence[bool] | Decisions) -> Any:
 def _schema(layout: ResultLayout) -> Any:
     reason = pa.struct({"code": pa.string(), "message": pa.string()})
     seconds = pa.float64()
+    track = {"id": pa.int64(), "start": seconds, "end": seconds, "frames": pa.int64()}
+    if layout.has_crossings:
+        crossing = {"line": pa.string(), "time": seconds, "direction": pa.string()}
+        track["crossings"] = pa.list_(pa.struct(crossing))
     place = {
         "box": pa.list_(pa.int32()),
         "box_id": pa.string(),
         "confidence": pa.float64(),
         "frame": pa.int64(),
         "time": seconds,
-        "track": pa.struct(
-            {"id": pa.int64(), "start": seconds, "end": seconds, "frames": pa.int64()}
-        ),
+        "track": pa.struct(track),
     }
     return pa.schema(
         {

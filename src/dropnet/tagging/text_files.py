@@ -118,6 +118,7 @@ class CsvFile(_TextFile):
             *(f"{kind}.{name}" for kind in ("tag", "score") for name in layout.attributes),
             *("withheld", "error", "message"),
             *(_PLACE_COLUMNS if layout.has_boxes else ()),
+            *(("track.crossings",) if layout.has_crossings else ()),
             *(("model", "person") if layout.has_several_models else ()),
             *(("unreliable",) if layout.models else ()),
         ]
@@ -158,6 +159,9 @@ class CsvFile(_TextFile):
         yield map(_reason_cells, batch.withheld, batch.errors)
         if layout.has_boxes:
             yield map(_place_cells, batch.places)
+        if layout.has_crossings:  # as JSON, since a track may have any number
+            crossings = (place.track and place.track.crossings for place in batch.places)
+            yield (_quoted(_encode_json(own).decode()) if own else _BLANK for own in crossings)
         if layout.has_several_models:
             yield (_cells([place.model, place.person]) for place in batch.places)
         if layout.models:
