@@ -390,17 +390,46 @@ def test_a_word_is_a_category_only_where_it_names_one(tmp_path, title, cells, me
 
 
 @pytest.mark.parametrize(
-    ("columns", "advised"),
+    "columns",
     [
-        ({"customer_id": [71, 71, 72]}, True),
-        ({"badge no": [710, 710, 720], "track": [1, 2, 3]}, True),
-        ({"customer_id": [71, 72, 73]}, False),
-        ({"camera_id": [71, 71, 72]}, False),
-        ({"customer_id": [71, 71, 72], "identity": [1, 1, 2]}, False),
+        {"customer_id": [71, 71, 72]},
+        {"Visitor": [710, 710, 720]},
+        {"badge no": [710, 710, 720], "track": [1, 2, 3]},
     ],
 )
-def test_a_column_that_may_name_people_says_how_to_use_it(tmp_path, columns, advised):
-    assert ("head it 'person_id'" in table_of(tmp_path, **columns, hat=[1] * 3).notes[0]) == advised
+def test_a_column_that_may_name_people_is_refused(tmp_path, columns):
+    with pytest.raises(DropnetError, match="head it 'person_id'"):
+        table_of(tmp_path, **columns, hat=[1] * 3)
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"customer_id": [71, 72, 73]},
+        {"camera_id": [71, 71, 72]},
+        {"task_id": [71, 71, 72]},
+        {"height": [171, 171, 182]},
+        {"note:customer_id": [71, 71, 72]},
+        {"customer_id": [71, 71, 72], "identity": [1, 1, 2]},
+    ],
+)
+def test_a_column_that_cannot_mix_up_people_is_only_left_out(tmp_path, columns):
+    assert table_of(tmp_path, **columns, hat=[1] * 3).train.vocabulary.attributes == ("hat",)
+
+
+@pytest.mark.parametrize("name", ["{:04}_c{}s1.jpg", "p{}/{}.jpg", "Ada_{:c}x_{}.jpg"])
+def test_class_folders_with_several_crops_of_each_person_need_their_own_split(tmp_path, name):
+    for person in range(97, 109):
+        kind = "hat" if person % 2 else "no_hat"
+        for view in range(2):
+            path = tmp_path / kind / name.format(person, view)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(str(path))
+    with pytest.raises(DropnetError, match="may show one person"):
+        read_data_set(tmp_path)
+    (tmp_path / "val/hat").mkdir(parents=True)
+    touch(tmp_path, "val/hat/other.jpg")
+    assert len(read_data_set(tmp_path).train) == 24
 
 
 def tables(folder, header, **rows):

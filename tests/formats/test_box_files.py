@@ -273,6 +273,7 @@ def test_xml_entities_are_refused():
 
 
 REGION = {"x": 10, "y": 10, "width": 40, "height": 80, "rectanglelabels": ["Person"]}
+KEYS = {"sequence": [{"frame": 1, "enabled": True, **REGION}], "labels": ["Person"]}
 UPLOAD = "/data/upload/3/8f3a1c2b-a.jpg"
 CELL = json.dumps([REGION]).replace('"', '""')
 
@@ -292,3 +293,72 @@ def test_label_studios_boxes_are_in_per_cent(name, content):
 def test_plain_boxes_keep_the_hash_that_progress_files_hold():
     listing = read_boxes(write("b.csv", "source,x1,y1,x2,y2\na.jpg,10,20,50,180"))
     assert listing.fingerprint.startswith("ddb7d005181fbde7")
+
+
+def test_tracked_boxes_keep_the_hash_that_progress_files_hold():
+    listing = read_boxes(write("b.txt", "1,4,11,21,40,160,0.5\n2,-1,11,21,40,160,-1"))
+    assert listing.fingerprint.startswith("437599a617a5ee10")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("e.json", [{"data": {"video": "a.mp4"}, "annotations": [{"result": [{"value": KEYS}]}]}]),
+        ("e.json", [{"video": "a.mp4", "id": 1, "box": [KEYS]}]),
+    ],
+)
+def test_label_studios_export_of_a_video_is_refused_by_name(name, content):
+    with pytest.raises(DropnetError, match="Label Studio's export of a video"):
+        read_boxes(write(name, content))
+
+
+def test_a_cvat_projects_frames_count_from_their_own_task():
+    def task(number, subset, start, size, step, width):
+        return (
+            f"<task><id>{number}</id><size>{size}</size><subset>{subset}</subset>"
+            f"<start_frame>{start}</start_frame><frame_filter>{step}</frame_filter><original_size>"
+            f"<width>{width}</width><height>200</height></original_size></task>"
+        )
+
+    tasks = task(1, "test", 0, 500, "", 9) + task(2, "train", 3, 10, "step=2", 9)
+    tasks += task(3, "train", 0, 7, "", 9) + task(4, "train", 0, 40, "", 100)
+    box = '<box frame="34" xtl="10" ytl="20" xbr="50" ybr="180"/>'
+    meta = f"<meta><project><tasks>{tasks}</tasks></project></meta>"
+    write("a.xml", f'<annotations>{meta}<track id="0" task_id="4">{box}</track></annotations>')
+    assert tracks_in("a.xml", "in/clip.mp4") == {"in/clip.mp4": {5: ["0"]}}
+    assert boxes_in("a.xml", "in/frame_000004.png")[0][1] == BOX
+
+
+@pytest.mark.parametrize(
+    ("ends", "confidences"),
+    [
+        (["1,0,0.9", "1,0,0.2"], [0.9, 0.2]),  # BoxMOT's
+        (["0.8,0,0", "1,0,1"], [0.8, 1]),  # The ninth value numbers the detections.
+        (["1,1,0.9", "1,1,0.2"], [None, None]),  # In ground truth it is the visibility.
+    ],
+)
+def test_mots_ninth_value_is_a_confidence_only_for_boxmot(ends, confidences):
+    write("t.txt", "\n".join(f"1,{n},11,21,40,160,{end}" for n, end in enumerate(ends)))
+    assert [box[2] for box in boxes_in("t.txt", "in/1.jpg")] == confidences
+
+
+@pytest.mark.parametrize(
+    "totals",
+    ["Total,0.3,0.3,1.5,2.7,1.42,-3", ",0.3,0.3,1.5,2.7,1.42,-3", "Average,0.1,0.1,0.5,0.9,0.47,"],
+)
+def test_a_totals_row_changes_nothing(totals):
+    lines = [f"a.jpg,0.1,0.1,0.5,0.9,{confidence},-1" for confidence in (0.9, 0.5, 0.02)]
+    write("b.csv", "\n".join(["source,x1,y1,x2,y2,conf,track_id", *lines, totals]))
+    assert boxes_in("b.csv") == [("in/a.jpg", BOX, 0.9, None), ("in/a.jpg", BOX, 0.5, None)]
+    assert matched("b.csv").unmatched == []
+
+
+def test_one_confidence_over_one_leaves_the_threshold_on():
+    write("b.csv", "x1,y1,x2,y2,conf\n10,20,50,180,1.01\n10,20,50,180,0.02")
+    assert [box[2] for box in boxes_in("b.csv")] == [1.01]
+
+
+@pytest.mark.parametrize("word", ["#N/A", "\\N", "None", "untracked", "unknown", "-"])
+def test_a_placeholder_is_no_track(word):
+    write("b.csv", f"x1,y1,x2,y2,track_id\n10,20,50,180,{word}")
+    assert boxes_in("b.csv") == [("in/a.jpg", BOX, None, None)]

@@ -4,6 +4,7 @@ import re
 import struct
 import subprocess
 import sys
+import zlib
 
 import cv2
 import numpy as np
@@ -31,6 +32,15 @@ def encoded(image, kind="PNG", **options):
     image = Image.fromarray(image) if isinstance(image, np.ndarray) else image
     image.save(file, kind, **FORMATS.get(kind, {}), **options)
     return file.getvalue()
+
+
+def png_of(width, height, depth, colour, rows, interlaced=0, **chunks):
+    header = struct.pack(">2I5B", width, height, depth, colour, 0, 0, interlaced)
+    file = b"\x89PNG\r\n\x1a\n"
+    for kind, body in {"IHDR": header, **chunks, "IDAT": zlib.compress(rows), "IEND": b""}.items():
+        chunk = kind.encode() + body
+        file += struct.pack(">I", len(body)) + chunk + struct.pack(">I", zlib.crc32(chunk))
+    return file
 
 
 def distance(pixels, expected=CLEAN):
@@ -252,10 +262,15 @@ def test_the_srgb_profile_changes_no_pixel(kind):
         (9, 18, (97, 97, 97), (118, 118, 118)),  # and 38%, for 18% of the light.
     ],
 )
-def test_a_heic_that_states_its_colours_as_nclx_is_converted(primaries, transfer, stored, shown):
+def test_colours_that_are_stated_as_code_points_are_converted(primaries, transfer, stored, shown):
     nclx = {"color_primaries": primaries, "transfer_characteristics": transfer}
     file = encoded(Image.new("RGB", (32, 32), stored), "HEIF", save_nclx_profile=True, **nclx)
     np.testing.assert_allclose(decode(file)[16, 16], shown, atol=7)
+    avif = bytearray(encoded(Image.new("RGB", (32, 32), stored), "AVIF"))
+    struct.pack_into(">2H", avif, avif.index(b"nclx") + 4, primaries, transfer)
+    np.testing.assert_allclose(decode(avif)[16, 16], shown, atol=7)
+    png = png_of(1, 1, 8, 2, bytes([0, *stored]), cICP=bytes([primaries, transfer, 0, 1]))
+    np.testing.assert_allclose(decode(png)[0, 0], shown, atol=7)
 
 
 @pytest.mark.parametrize("version", [None, "1.5.0"])
@@ -329,3 +344,43 @@ for spare, path in zip([40, 40, 90], sys.argv[1:]):
 """
     codes = subprocess.check_output([sys.executable, "-c", program, *sorted(tmp_path.iterdir())])
     assert codes.split() == [b"out_of_memory"] * 3
+
+
+@pytest.mark.parametrize(
+    ("depth", "colour", "interlaced", "row_lengths"),
+    [
+        (8, 2, 0, [13] * 4),
+        (16, 6, 0, [33] * 4),
+        (1, 0, 0, [2] * 4),
+        (8, 0, 1, [2, 2, 3, 3, 3, 5, 5]),
+    ],
+)
+def test_a_black_png_is_whole_and_one_with_too_few_rows_is_an_error(
+    depth, colour, interlaced, row_lengths
+):
+    whole, short = (
+        png_of(4, 4, depth, colour, bytes(sum(lengths)), interlaced)
+        for lengths in (row_lengths, row_lengths[:-1])
+    )
+    assert decode(whole).shape == (4, 4, 3)
+    assert error_code(short) == "unreadable_image"
+
+
+@pytest.mark.parametrize(("colour", "channels"), [(0, 1), (2, 3)])
+def test_the_transparent_colour_of_a_16_bit_png_is_white(colour, channels):
+    hidden, shown = b"\x12\x34" * channels, b"\x12\x35" * channels
+    pixels = decode(png_of(2, 1, 16, colour, b"\0" + hidden + shown, tRNS=hidden))
+    assert pixels.tolist() == [[[255] * 3, [0x12] * 3]]
+
+
+@pytest.mark.parametrize(
+    ("primaries", "shown"),
+    [
+        ((31270, 32900, 68000, 32000, 26500, 69000, 15000, 6000), (255, 0, 0)),  # Display P3
+        ((31270, 32900, 64000, 33000, 30000, 60000, 15000, 6000), (234, 51, 35)),  # sRGB
+        ((0,) * 8, (234, 51, 35)),
+    ],
+)
+def test_a_pngs_chromaticities_are_converted(primaries, shown):
+    png = png_of(1, 1, 8, 2, bytes([0, 234, 51, 35]), cHRM=struct.pack(">8I", *primaries))
+    np.testing.assert_allclose(decode(png)[0, 0], shown, atol=4)

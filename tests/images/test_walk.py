@@ -35,6 +35,12 @@ def test_thumbnails_and_deleted_files_of_other_systems_are_skipped_unless_named(
     assert walk(f"in/{folder}") == [f"in/{folder}/SYNOPHOTO_THUMB_M.jpg"]
 
 
+@pytest.mark.parametrize("name", [".trashed-1717171717-a.jpg", ".pending-1717171717-a.jpg"])
+def test_androids_deleted_and_unfinished_files_are_skipped(name):
+    Path("in", name).touch()
+    assert walk("in") == ["in/a.heic", "in/b.JPG", "in/sub/c.png"]
+
+
 def test_a_named_file_is_always_tried():
     assert walk("in", "in/raw")[-1] == "in/raw"
 
@@ -57,10 +63,7 @@ def test_a_missing_path_is_refused():
         walk("in", "typo")
 
 
-@pytest.mark.parametrize("block", [1, 2, 64])
-def test_a_large_folder_comes_in_order_of_names(block, monkeypatch):
-    monkeypatch.setattr("dropnet.images.walk._NAMES_IN_BLOCK", block)
-    monkeypatch.setattr("dropnet.images.walk._NAMES_IN_RUN", 7)
+def test_a_folder_comes_in_order_of_names():
     names = [f"{number * 37 % 100}{odd}.jpg" for number in range(20) for odd in ("", "\n", " é")]
     Path("many").mkdir()
     for name in names:

@@ -18,6 +18,8 @@ from dropnet.files import sha256
 from dropnet.images.walk import ImageWalk
 
 _MOST_CLASSES = 300
+_FEWEST_PEOPLE = 10  # Fewer groups of names are rather cameras or batches.
+_NUMBERED_VIEW = re.compile(r"(\D*\d{1,7}|\D+(?=.\d+$))[-_ ].")  # 0017_c1s1 or Ada_King_02
 _NEGATED = re.compile(f"(?:{'|'.join(NEGATIONS)})_(.+)")
 
 
@@ -40,6 +42,7 @@ def grid_of_folders(root: Path) -> Grid | None:
             f"the limit is {_MOST_CLASSES}."
         )
     copies = _copies(root, filed)
+    _check_for_people(root, [found[0] for found in copies])
     numbers = list(range(1, len(copies) + 1))
     columns = {"split": [found[0].part for found in copies]} | _labels(root, kinds, copies)
     notes = [f"The names of its folders are the labels: {', '.join(kinds[:10])}."]
@@ -63,6 +66,26 @@ def _filed(images: list[Path]) -> Iterator[_Filed]:
             kind = kind if inner in YES else f"no_{kind}"
         if cell_value(kind):  # not `unlabelled`
             yield _Filed(name, part, kind)
+
+
+def _check_for_people(root: Path, filed: list[_Filed]) -> None:
+    """Refuses to split images whose subfolders, or the starts of whose names, may be people."""
+    if any(PARTS[image.part] != "training" for image in filed):
+        return
+    groups: dict[str, list[Path]] = {}
+    for name, part, kind in filed:
+        numbered = _NUMBERED_VIEW.match(name.stem)
+        if plain_name(name.parent.name) not in {part, kind, *YES, *NO}:
+            groups.setdefault(name.parent.name, []).append(name)
+        elif numbered:
+            groups.setdefault(numbered[1], []).append(name)
+    alike = [names for names in groups.values() if len(names) > 1]
+    if len(alike) >= _FEWEST_PEOPLE and 2 * sum(map(len, alike)) > len(filed):
+        raise DropnetError(
+            f"In {root}, images such as {alike[0][0]} and {alike[0][1]} may show one person, who "
+            "must not be in both training and validation. Write a table with a person_id column, "
+            "or put some people's images into val/ or test/, in folders by class."
+        )
 
 
 def _copies(root: Path, filed: list[_Filed]) -> list[list[_Filed]]:

@@ -22,6 +22,13 @@ WORKBOOKS = (".xlsx", ".xlsm")
 MAX_SHEET_CELLS = 10_000_000  # Each takes 32 bytes as the sheet loads, even an empty one.
 MAX_WORKBOOK_BYTES = 256 * 2**20  # unpacked
 
+# How pandas, R, databases and spreadsheets write a missing value, in lower case.
+NO_VALUE = frozenset({"", "nan", "na", "n/a", "#n/a", "<na>", "null", "\\n"})
+NO_VALUE |= {"#div/0!", "#name?", "#ref!", "#value!"}
+
+_NOBODY = re.compile(
+    r"-1|none|nil|nobody|unknown|no[\W_](id|one|track)|(un|not[\W_])(tracked|assigned|identified)"
+)
 _OTHER_WORKBOOKS = (".xls", ".xlsb", ".ods", ".numbers")
 _SEPARATORS = "\t;,| "
 _SAMPLE_ROWS = 200
@@ -44,6 +51,13 @@ class Header(NamedTuple):
     number: int
     cells: list[str]
     separator: str
+
+
+def names_somebody(cell: str) -> bool:
+    """Whether the id of a person or a track is a real one, and not a placeholder such as -1."""
+    text = cell.lower()
+    bare = text.strip("()[]<>")
+    return text not in NO_VALUE and not _NOBODY.fullmatch(bare) and any(map(str.isalnum, text))
 
 
 def as_text(cell: str, guard: str = "'") -> str:

@@ -19,9 +19,9 @@ from dropnet.arrays import InputSize, Pixels
 from dropnet.errors import ImageError
 from dropnet.files import path_text
 from dropnet.images import jpeg
-from dropnet.images.colour_profiles import in_srgb, profile_of
+from dropnet.images.colour_profiles import code_points_in, in_srgb, profile_of
 from dropnet.images.padding import trim_padding
-from dropnet.images.png import decode_plain_png
+from dropnet.images.png import decode_plain_png, load_png
 
 _Encoded: TypeAlias = str | os.PathLike[str] | bytes | bytearray
 ImageInput: TypeAlias = _Encoded | Image.Image | Pixels
@@ -41,6 +41,7 @@ VIDEO_SUFFIXES = (
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM")
 _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}  # OpenCV's code, by EXIF orientation
 _SMALL_BYTES = 2**18
+_HEADER_BYTES = 2**16
 _SMALL_PIXELS = 2**19
 _READ_BYTES = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _BAND_PIXELS = 2**20
@@ -125,6 +126,11 @@ def decode(image: ImageInput, *, bgr: bool = False, for_size: InputSize | None =
             if (pixels := decode_plain_png(content)) is not None:
                 return pixels
         with _open(content) as opened:
+            if opened.format == "PNG":
+                _check_size(*opened.size)
+                load_png(
+                    opened, content.read_bytes if isinstance(content, Path) else lambda: content
+                )
             return _as_shown(opened)
     except Exception:
         with _as_image_errors():  # Entered only now, since it would slow every crop.
@@ -165,8 +171,12 @@ def _read(image: _Encoded) -> bytes | Path:
 def _open(content: bytes | Path) -> Iterator[Image.Image]:
     stream: BinaryIO = io.BytesIO(content) if isinstance(content, bytes) else content.open("rb")
     with stream:
-        formats = _heic_format() if _HEIC.match(stream.read(64)) else _FORMATS
-        with Image.open(stream, formats=formats) as opened:
+        start = stream.read(_HEADER_BYTES)
+        with Image.open(
+            stream, formats=_heic_format() if _HEIC.match(start) else _FORMATS
+        ) as opened:
+            if opened.format in ("AVIF", "PNG"):
+                opened.info["nclx_profile"] = code_points_in(start.partition(b"IDAT")[0])
             yield opened
 
 

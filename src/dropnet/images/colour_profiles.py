@@ -1,8 +1,10 @@
 """Converts a picture to 8-bit sRGB on white, with LittleCMS."""
 
 import io
+import re
 import struct
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -12,27 +14,45 @@ from PIL import Image, ImageCms
 from dropnet.arrays import Floats, Pixels
 
 _MODES = {b"RGB ": "RGB", b"CMYK": "CMYK", b"GRAY": "L"}  # by a profile's colour space
-# HEIF may state its colours as code points of ITU-T H.273 ("nclx") in place of a profile.
-# These are the red, green and blue of two of them, in XYZ under D50, as a profile holds them.
-_PRIMARIES = {
-    9: ((0.6735, 0.2790, -0.0019), (0.1657, 0.6753, 0.0300), (0.1250, 0.0456, 0.7968)),  # BT.2020
-    12: ((0.5151, 0.2412, -0.0011), (0.2920, 0.6922, 0.0419), (0.1571, 0.0666, 0.7841)),  # P3
+# A file may state its colours as code points of ITU-T H.273 in place of a profile: in an "nclx" box
+# of AVIF or HEIC, or in PNG's cICP chunk.
+_CODE_POINTS = re.compile(rb"(?:colrnclx\0|\0\0\0\x04cICP)(.)\0?(.)", re.DOTALL)
+_PRIMARIES = {  # x and y of white, red, green and blue
+    9: (0.3127, 0.329, 0.708, 0.292, 0.17, 0.797, 0.131, 0.046),  # BT.2020
+    11: (0.314, 0.351, 0.68, 0.32, 0.265, 0.69, 0.15, 0.06),  # DCI P3
+    12: (0.3127, 0.329, 0.68, 0.32, 0.265, 0.69, 0.15, 0.06),  # Display P3
 }
-_PQ, _HLG = 16, 18
+_D50 = (0.9642, 1, 0.8249)  # the white of a profile's XYZ
+_BRADFORD = np.array(
+    [[0.8951, 0.2664, -0.1614], [-0.7502, 1.7135, 0.0367], [0.0389, -0.0685, 1.0296]]
+)
+_SRGB, _PQ, _HLG = 13, 16, 18
+
+
+def code_points_in(start_of_file: bytes) -> dict[str, int] | None:
+    """What Pillow leaves out of an AVIF or PNG image's `info`, in the form that HEIC has there."""
+    found = _CODE_POINTS.search(start_of_file)
+    return found and {"color_primaries": ord(found[1]), "transfer_characteristics": ord(found[2])}
 
 
 def profile_of(info: Mapping[Any, Any]) -> bytes | None:
     """The ICC profile that an opened image's `info` holds or describes, unless that is sRGB."""
     profile, nclx = info.get("icc_profile"), info.get("nclx_profile")
     if not profile and nclx:
-        profile = _nclx_profile(nclx["color_primaries"], nclx["transfer_characteristics"])
+        primaries = _PRIMARIES.get(nclx["color_primaries"])
+        profile = _described_profile(primaries, nclx["transfer_characteristics"])
+    elif not profile and "chromaticity" in info and "srgb" not in info:  # PNG's cHRM chunk
+        with suppress(ValueError, struct.error):  # Viewers ignore impossible primaries too.
+            profile = _described_profile(info["chromaticity"], _SRGB)
     return profile if profile and _to_srgb(profile) else None
 
 
 def in_srgb(image: Image.Image, profile: bytes | None) -> Pixels:
     """The image's pixels in sRGB. Transparent ones become white."""
     if image.mode.startswith("I"):
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        levels = np.asarray(image).clip(0, 65535)
+        levels[levels == image.info.get("transparency", -1)] = 65535
+        image = Image.fromarray((levels >> 8).astype(np.uint8))
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
@@ -65,10 +85,12 @@ def _to_srgb(profile: bytes) -> ImageCms.ImageCmsTransform | None:
 
 
 @lru_cache(maxsize=8)
-def _nclx_profile(primaries: int, transfer: int) -> bytes:
+def _described_profile(primaries: tuple[float, ...] | None, transfer: int) -> bytes:
     """LittleCMS's own sRGB profile, with the stated primaries and transfer curve put in."""
     tags = {}
-    for name, xyz in zip((b"rXYZ", b"gXYZ", b"bXYZ"), _PRIMARIES.get(primaries, ()), strict=False):
+    for name, xyz in zip(
+        (b"rXYZ", b"gXYZ", b"bXYZ"), _in_xyz(primaries) if primaries else (), strict=False
+    ):
         tags[name] = struct.pack(">4s4x3i", b"XYZ ", *(round(65536 * value) for value in xyz))
     if transfer in (_PQ, _HLG):
         light = _hdr_light(np.linspace(0, 1, 256), transfer).clip(0, 1)
@@ -80,6 +102,17 @@ def _nclx_profile(primaries: int, transfer: int) -> bytes:
         profile += body
     struct.pack_into(">I", profile, 0, len(profile))
     return bytes(profile)
+
+
+def _in_xyz(primaries: tuple[float, ...]) -> Floats:
+    """Red, green and blue as rows of XYZ, adapted to D50 by the Bradford transform."""
+    x, y = np.reshape(primaries, (4, 2)).T
+    cones = _BRADFORD @ np.array([x, y, 1 - x - y])
+    white, colours = cones[:, 0], cones[:, 1:]
+    if white.min() <= 0:
+        raise ValueError("there is no such white")
+    adapted = colours * np.linalg.solve(colours, white) * (_BRADFORD @ _D50 / white)[:, None]
+    return np.asarray(np.linalg.solve(_BRADFORD, adapted).T)
 
 
 def _hdr_light(signal: Floats, transfer: int) -> Floats:

@@ -1,10 +1,8 @@
 """Finds the images under the paths that the user gave, in a fixed order."""
 
 import os
-from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, islice
 from pathlib import Path
 
 from dropnet.errors import DropnetError
@@ -18,14 +16,14 @@ _SYSTEM_FOLDERS = frozenset(
     | {"@__thumb", "__macosx", "$recycle.bin", "system volume information"}
     | {"lost+found"}
 )
-_NAMES_IN_RUN, _NAMES_IN_BLOCK = 4096, 64
+_SYSTEM_FILES = ("._", ".trashed-", ".pending-")  # macOS's, and Android's deleted or unfinished
 
 
 class ImageWalk:
     """Yields each image's path once, however the paths overlap or folders link to each other.
 
-    A file that was named is always tried. In folders, files without an image's suffix, macOS's
-    `._` files, our own annotated files, and hidden and system folders are counted in `skipped`.
+    A file that was named is always tried. In folders, files without an image's suffix, our own
+    annotated files, hidden folders, and system files and folders are counted in `skipped`.
     """
 
     def __init__(self, paths: Sequence[Path], *, videos: bool = False) -> None:
@@ -75,66 +73,30 @@ class ImageWalk:
             else:
                 self.skipped += 1
 
-    def _list(self, folder: Path, named: set[str]) -> tuple[Iterable[str], list[tuple[bool, str]]]:
+    def _list(self, folder: Path, named: set[str]) -> tuple[list[str], list[tuple[bool, str]]]:
         """A folder's images in order, and its subfolders, each after whether it is a link."""
-        images, folders, suffixes = _SortedNames(), [], self._suffixes
+        images, folders = [], []
         with os.scandir(folder) as entries:
-            while some := list(islice(entries, _NAMES_IN_RUN)):
-                subfolders = [
-                    (entry.is_symlink(), entry.name) for entry in filter(_is_folder, some)
-                ]
-                names = {entry.name for entry in some} - {name for _, name in subfolders}
-                wanted = [name for name in names if is_wanted(name, suffixes)]
-                self.skipped += len(names) - len(wanted)
-                folders += subfolders
-                images.add([name for name in wanted if name not in named] if named else wanted)
+            for entry in entries:
+                if _is_folder(entry):
+                    folders.append((entry.is_symlink(), entry.name))
+                elif not is_wanted(entry.name, self._suffixes):
+                    self.skipped += 1
+                elif entry.name not in named:
+                    images.append(entry.name)
+        images.sort()
         return images, folders
 
 
 def is_wanted(name: str, suffixes: tuple[str, ...] = tuple(SUFFIXES)) -> bool:
     """Whether a file that is found in a folder gets tagged."""
-    is_by_product = name.startswith("._") or name.endswith(_OUR_OWN)
+    is_by_product = name.startswith(_SYSTEM_FILES) or name.endswith(_OUR_OWN)
     return name.lower().endswith(suffixes) and not is_by_product
 
 
 def is_searched(folder_name: str) -> bool:
     """Whether a subfolder is searched for images."""
     return not folder_name.startswith(".") and folder_name.lower() not in _SYSTEM_FOLDERS
-
-
-class _SortedNames:
-    """Sorts a large folder's names in a third of a list's memory, which keeps a job's flat.
-
-    Each run of names is sorted, and kept as one text. Then the runs are merged, a range at a time.
-    """
-
-    def __init__(self) -> None:
-        self._runs: list[list[str]] = []  # each cut into blocks of names
-
-    def add(self, names: list[str]) -> None:
-        names.sort()
-        starts = range(0, len(names), _NAMES_IN_BLOCK)
-        self._runs.append(["/".join(names[at : at + _NAMES_IN_BLOCK]) for at in starts])
-
-    def __iter__(self) -> Iterator[str]:
-        return chain.from_iterable(self._merged())
-
-    def _merged(self) -> Iterator[list[str]]:
-        blocks = sorted(chain.from_iterable(self._runs), key=_first_name)
-        waiting: list[str] = []
-        step = max(len(self._runs), 1)
-        for start in range(0, len(blocks), step):
-            waiting += "/".join(blocks[start : start + step]).split("/")
-            waiting.sort()
-            # No later block holds a name before the next block's first.
-            rest = blocks[start + step : start + step + 1]
-            end = bisect_left(waiting, _first_name(rest[0])) if rest else len(waiting)
-            yield waiting[:end]
-            del waiting[:end]
-
-
-def _first_name(block: str) -> str:
-    return block.partition("/")[0]
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:

@@ -14,11 +14,10 @@ from dropnet.data.names import plain_name
 from dropnet.data.table import headings
 from dropnet.data.table.headings import Heading, Role
 from dropnet.errors import DropnetError
+from dropnet.formats.tables import NO_VALUE, names_somebody
 
 # These lists are complete. Any other word among yes and no is refused, with its row and column.
-_UNKNOWN = frozenset({"", "nan", "na", "n/a", "#n/a", "null", "?", "unknown", "unsure", "unclear"})
-_UNKNOWN |= {"#div/0!", "#name?", "#ref!", "#value!"}  # as in a workbook, where they read as blank
-_UNKNOWN |= {"\\n", "<na>"}  # PostgreSQL's, and R's and pandas'
+_UNKNOWN = NO_VALUE | {"?", "unknown", "unsure", "unclear"}
 _UNKNOWN_PHRASE = re.compile(
     r"not_(known|sure|clear|applicable|available|labell?ed|specified)|no_(idea|data)|n\.a"
     r"|un(certain|defined|determined|labell?ed|specified)|unbekannt|inconnue?|desconocid[oa]"
@@ -29,7 +28,6 @@ _UNSEEN = re.compile(
 )
 _VISIBILITY = re.compile(r"visib|occlu")
 _GENDER = re.compile(r"gender|sex|geschlecht|genre|g[eé]nero")
-_NOBODY = re.compile(r"none|nil|nobody|no_(id|one|track)|(un|not_)(tracked|assigned|identified)")
 # A spreadsheet writes TRUE and FALSE in its user's language.
 YES = frozenset({"1", "+1", "yes", "y", "true", "ja", "oui", "sí", "wahr", "vrai", "verdadero"})
 NO = frozenset({"0", "-1", "no", "n", "false", "none", "nein", "non", "falsch", "faux", "falso"})
@@ -69,7 +67,7 @@ class Column:
     @cached_property
     def identities(self) -> list[str]:
         """Empty where a cell names nobody, as a tracker's -1 does."""
-        known = {value for value in self.counts if _names_somebody(value)}
+        known = {value for value in self.counts if names_somebody(value)}
         pairs = zip(self.cells, self.values, strict=True)
         return [_identity(cell) if value in known else "" for cell, value in pairs]
 
@@ -147,8 +145,3 @@ def _meanings(heading: Heading, counts: Counter[str]) -> dict[str, str]:
 
 def _identity(cell: str) -> str:
     return _ZERO_DECIMALS.sub(r"\1", _INVISIBLE.sub("", cell))
-
-
-def _names_somebody(value: str) -> bool:
-    placeholder = value == "-1" or _NOBODY.fullmatch(plain_name(value))
-    return not placeholder and any(map(str.isalnum, value))

@@ -41,6 +41,8 @@ class Role(Enum):
 
 
 _ID = "(id|no|nr|num|number|index|name)"
+_PEOPLE = "customer|client|visitor|shopper|guest|user|member|employee|worker|patient|student"
+_THINGS = frozenset({"image", "img", "photo", "box", "class", "category", "label", "task", "job"})
 _ROLE_PATTERNS = {
     f"identity|pid|reid|(person|subject|identity|pedestrian|ped|individual){_ID}": Role.PERSON,
     f"track(let|er|ing)?{_ID}|track(let)?": Role.TRACK,
@@ -74,9 +76,11 @@ def parse(text: str) -> Heading:
 
 
 def could_name_people(text: str) -> bool:
-    """True of `customer_id` and `badge no`, but not of `camera_id` or `labelled by`."""
-    words = set(snake_case(text).split("_")) - {"no", "nr", "number"}
-    return not words & {*_BOOKKEEPING_WORDS, "by"}
+    """True of `customer`, `visit_id` and `badge no`, but not of `camera_id` or `labelled by`."""
+    words = snake_case(text).split("_")
+    if set(words) & (_BOOKKEEPING_WORDS | _THINGS) - {"no", "nr", "number"} or "by" in words:
+        return False
+    return bool(re.fullmatch(f"{_ID}|code|uu?id|({_PEOPLE})(id)?", words[-1]))
 
 
 def member_name(group: str, category: str) -> str:

@@ -11,7 +11,7 @@ from dropnet.data.names import plain_name
 from dropnet.data.table.attributes import Attributes, NotLearned, attributes_of
 from dropnet.data.table.columns import Column
 from dropnet.data.table.grid import Grid
-from dropnet.data.table.headings import LEARN, Role, could_name_people
+from dropnet.data.table.headings import LEARN, SKIP, Role, could_name_people
 from dropnet.data.table.identities import People, parts_of, split_column
 from dropnet.data.table.images import cut_crops, locate, with_boxes
 from dropnet.errors import DropnetError
@@ -75,12 +75,13 @@ def _learn(
                 raise NotLearned("it names people or rows")
             learned.append((column, attributes_of(column)))
         except NotLearned as reason:
-            notes.append(f"Column {column.title!r} is not learned: {reason}.")
             if lacks_persons and could_name_people(column.title) and column.repeats_an_identity:
-                notes[-1] += (
-                    " If it tells who is shown, head it 'person_id', so that no person is in both "
-                    "training and validation."
-                )
+                raise DropnetError(
+                    f"{path}, column {column.title!r}: its values repeat, so it may tell who is "
+                    "shown. If it does, head it 'person_id', so that nobody is in both training "
+                    f"and validation. If not, head it '{SKIP}{column.title}'."
+                ) from None
+            notes.append(f"Column {column.title!r} is not learned: {reason}.")
     if not learned:
         raise DropnetError(" ".join([f"{path} has no attribute columns.", *notes]))
     if notes:

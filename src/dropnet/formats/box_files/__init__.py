@@ -166,9 +166,9 @@ def _confident(listing: BoxList, wanted: float | None) -> BoxList:
         raise DropnetError(
             f"The boxes in {listing.path} have no confidences. Leave out --min-confidence."
         )
-    # A tracker has already chosen its boxes. Some programs write 0 for all, or use another scale.
+    # A tracker has already chosen its boxes. Some programs write 0 for all, or logits.
     is_tracked = any(box.track_id for box in every)
-    if wanted is None and (is_tracked or not stated or min(stated) < 0 or not 0 < max(stated) <= 1):
+    if wanted is None and (is_tracked or not stated or min(stated) < 0 or not max(stated)):
         return listing
     least = DEFAULT_MIN_CONFIDENCE if wanted is None else wanted
     kept = _filtered(listing, lambda box: box.confidence is None or box.confidence >= least)

@@ -18,6 +18,7 @@ from dropnet.formats.box_files.listed import (
     image_size,
     own_attributes,
     reading,
+    track_in,
 )
 
 FORM = 'A COCO file is {"images": [{"id", "file_name"}], "annotations": [{"image_id", "bbox"}]}.'
@@ -86,7 +87,7 @@ def read(path: Path, document: Document) -> BoxList:
 def _box(annotation: _Annotation, image: _Image) -> ListedBox:
     x, y, width, height = annotation.bbox
     attributes = annotation.attributes if isinstance(annotation.attributes, dict) else {}
-    track = id_in(attributes.get("track_id", annotation.track_id))
+    track = track_in(attributes.get("track_id", annotation.track_id))
     return ListedBox(
         checked(x, y, x + width, y + height),
         image_size=image_size(image.width, image.height),

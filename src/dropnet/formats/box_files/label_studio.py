@@ -117,7 +117,8 @@ def _short_form(results: list[_Result]) -> Record:
 
 
 def _is_region(value: object) -> bool:
-    return isinstance(value, dict) and ({"x", "y", "width"} <= value.keys() or "points" in value)
+    keys = value.keys() if isinstance(value, dict) else set()
+    return {"x", "y", "width"} <= keys or "points" in keys or "sequence" in keys
 
 
 def _regions(record: Record) -> Iterator[Any]:
@@ -144,6 +145,11 @@ def read_boxes(path: Path, records: Sequence[Record]) -> BoxList | None:
     for index, record in enumerate(records, start=1):
         if cell_text(record.get(CANCELLED)).lower() == "true":
             continue
+        if any("sequence" in region for region in _regions(record)):
+            raise DropnetError(
+                f"{path} is Label Studio's export of a video, which dropnet does not read: it "
+                "holds only key frames, numbered at the project's frame rate. Convert it to MOT."
+            )
         with reading(path, f"record {index}"):
             texts = (value for value in record.values() if isinstance(value, str))
             if (name := next(filter(is_image_name, texts), None)) is None:

@@ -13,7 +13,7 @@ import msgspec
 from dropnet.errors import DropnetError, ImageError
 from dropnet.files import read_text, sha256
 from dropnet.formats.image_search import path_in
-from dropnet.formats.tables import Row
+from dropnet.formats.tables import NO_VALUE, Row, names_somebody
 from dropnet.images import SUFFIXES
 from dropnet.images.boxes import CLASS_NAMES, Box
 
@@ -23,7 +23,7 @@ Attributes = tuple[tuple[str, str], ...]  # names and values, as a labelling too
 LARGEST_FRACTION = 2  # A box may reach past the edge. Anything larger is in pixels.
 _PERHAPS_THOUSANDS = re.compile(r"-?(1\d|[1-9])[.,]\d{3}")
 _IMAGE_ENDS = tuple(SUFFIXES)
-_NO_VALUE = ("", "nan", "none", "null", "<na>", "na", "n/a")
+_NO_VALUE = NO_VALUE | {"none"}  # In a label table, that word means no.
 # Labelling tools put these among a box's attributes, though they describe the box itself.
 _TOOL_ATTRIBUTES = ("occluded", "rotation", "keyframe", "outside", "track_id", "score")
 
@@ -86,10 +86,20 @@ class BoxList:
 
     @property
     def fingerprint(self) -> str:
-        """A hash of the boxes. Progress files store it, so unused fields do not count."""
+        """A hash of the boxes, which progress files store."""
         named = {f"{name}{frame or ''}": b for (name, frame), b in self.boxes.items() if b}
-        unused = ", track_id=None, confidence=None, attributes=()"
-        return sha256(repr(named).replace(unused, "").encode())
+        lists = (f"{name!r}: [{', '.join(map(_hashed_text, b))}]" for name, b in named.items())
+        return sha256(f"{{{', '.join(lists)}}}".encode())
+
+
+def _hashed_text(box: ListedBox) -> str:
+    """Stored jobs resume only while this text stays the same, whatever the fields are called."""
+    text = f"corners={box.corners!r}, in_shares={box.in_shares!r}, image_size={box.image_size!r}"
+    text += f", category={box.category!r}, box_id={box.box_id!r}"
+    if (box.track_id, box.confidence, box.attributes) != (None, None, ()):
+        text += f", track_id={box.track_id!r}, confidence={box.confidence!r}"
+        text += f", attributes={box.attributes!r}"
+    return f"ListedBox({text})"
 
 
 def is_image_name(name: str) -> bool:
@@ -159,6 +169,11 @@ def id_in(cell: object) -> str | None:
     if whole.removeprefix("-").isdecimal() and not decimals.strip("0"):
         text = whole
     return None if text.lower() in (*_NO_VALUE, "-1") else text
+
+
+def track_in(cell: object) -> str | None:
+    track = id_in(cell)
+    return track if track and names_somebody(track) else None
 
 
 def confidence_in(cell: object) -> float | None:

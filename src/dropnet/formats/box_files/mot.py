@@ -52,7 +52,7 @@ def has_sizes_in_pixels(cells: list[str]) -> bool:
 
 def read(path: Path, rows: list[Row]) -> BoxList:
     boxes: Boxes = {}
-    width, is_ground_truth = 0, True
+    width, is_ground_truth, listed, ninths = 0, True, [], []
     for row in rows:
         with reading(path, f"line {row.number}", _FORM):
             cells = row.cells[: max(index for index, cell in enumerate(row.cells) if cell) + 1]
@@ -60,9 +60,15 @@ def read(path: Path, rows: list[Row]) -> BoxList:
             width = width or len(cells)
             if len(cells) != width:
                 raise ValueError(f"it has {len(cells)} values, and the first line {width}")
+            ninths.append(confidence_in(cells[8]) if box.category and box.confidence == 1 else None)
         # A tracker writes its confidence here, and COCO's classes, where 1 is a bicycle.
         is_ground_truth &= box.category not in (None, "0") and box.confidence in (0, 1)
-        boxes.setdefault(Place(frame=frame), []).append(box)
+        listed.append((frame, box))
+    # BoxMOT writes 1 there, as ground truth does, and its confidence in place of the visibility.
+    is_boxmot = not is_ground_truth and all(n is not None and 0 <= n <= 1 for n in ninths)
+    for (frame, box), ninth in zip(listed, ninths, strict=True):
+        own = box._replace(confidence=ninth) if is_boxmot else box
+        boxes.setdefault(Place(frame=frame), []).append(own)
     check_thousands(path, rows, range(2, 6))
     note = f"{path} has a frame 0, so its frames are taken to count from 0, and not from MOT's 1."
     boxes, notes = counted_from_one(boxes), (note,) if Place(frame=0) in boxes else ()

@@ -1,7 +1,9 @@
 """A table with a row for each box, under the headings that detectors and trackers use."""
 
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,7 @@ from dropnet.formats.box_files.listed import (
     is_image_name,
     number,
     reading,
+    track_in,
     whole_number,
 )
 from dropnet.formats.tables import Row
@@ -49,6 +52,7 @@ _CLASS = "(class|label|category|cls)(name|id|index|idx)?|name"
 _FRAME = "frame(id|index|idx|number|num|no)?"
 _TRACK = "(track|tracker|tracking)id|track"
 _CONFIDENCE = "(detection|det)?(confidence|conf|score)|prob(ability)?"
+_TOTALS = re.compile(r"(grand|sub)?(totals?|sum|average|mean|count)")
 _NESTED = re.compile(r"['\"](\w+)['\"]: ?([^,}]+)")
 
 
@@ -67,6 +71,7 @@ def rows_of(records: Sequence[Mapping[str, Any]]) -> list[Row]:
 def read(path: Path, rows: list[Row]) -> BoxList:
     """The first row is the header."""
     header, *body = _unnested([rows[0], *(row for row in rows if row.cells != rows[0].cells)])
+    body = _without_totals(body, shape_of(header.cells)[0])
     columns = _Columns(path, header.cells, body)
     boxes: Boxes = {}
     names: dict[str, str] = {}
@@ -87,6 +92,18 @@ def read(path: Path, rows: list[Row]) -> BoxList:
     note = f"The column {title!r} of {path} is taken to count frames from {first}."
     notes = (note,) if frames and 0 not in frames else ()
     return BoxList(path, counted_from_one(boxes, first), names, notes=notes)
+
+
+def _without_totals(body: list[Row], shape: tuple[int, ...]) -> list[Row]:
+    """Drops the rows that a spreadsheet adds: those named as totals, and a last row of sums."""
+    rows = [row for row in body if not _TOTALS.fullmatch(_key(next(filter(None, row.cells), "")))]
+    if len(rows) < 3 or any(is_image_name(cell) or is_video(cell) for cell in rows[-1].cells):
+        return rows
+    with suppress(ValueError):
+        columns = ([number(_cell(r, i) or "0", decimal_comma=True) for r in rows] for i in shape)
+        if all(math.isclose(sum(c[:-1]), c[-1], rel_tol=1e-4) for c in columns):
+            return rows[:-1]
+    return rows
 
 
 class _Columns:
@@ -128,7 +145,7 @@ class _Columns:
             return None
         if not all(cells):
             raise ValueError(f"it has no {self._header[self.shape[cells.index('')]]}")
-        track = id_in(_cell(row, self._track))
+        track = track_in(_cell(row, self._track))
         return ListedBox(
             self._corners(*(number(cell, decimal_comma=True) for cell in cells)),
             category=id_in(_cell(row, self._class)) or id_in(_cell(row, self.class_name)),

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from xml.etree.ElementTree import Element, ParseError
@@ -19,11 +20,11 @@ from dropnet.formats.box_files.listed import (
     checked,
     confidence_in,
     enclosing,
-    id_in,
     image_size,
     number,
     own_attributes,
     reading,
+    track_in,
     whole_number,
 )
 from dropnet.images import SUFFIXES
@@ -84,7 +85,7 @@ def _listed(
     label: str | None,
     values: Mapping[str, str],
 ) -> ListedBox:
-    track = id_in(values.get("track_id"))
+    track = track_in(values.get("track_id"))
     return ListedBox(
         corners,
         image_size=size,
@@ -117,14 +118,35 @@ def _cvat(file: Path, root: Element) -> BoxList:
     tracks = root.findall("track")
     if len({track.get("task_id") for track in tracks}) > 1:
         raise DropnetError(f"{file} holds the tracks of several videos. Export each task alone.")
-    sides = [root.findtext(f"meta//original_size/{side}") for side in ("width", "height")]
     for track in tracks:
         with reading(file, f"track {track.get('id')}"):
+            task, offset = _cvat_task(root, track.get("task_id"))
+            sides = [task.findtext(f".//original_size/{side}") for side in ("width", "height")]
             for shape in track:
                 if box := _cvat_box(shape, track, _size(*sides)):
-                    name = f"frame_{whole_number(shape.get('frame', '')):06}"  # as CVAT saves it
+                    if (frame := whole_number(shape.get("frame", "")) - offset) < 0:
+                        raise ValueError(f"frame {frame + offset} lies before its task")
+                    name = f"frame_{frame:06}"  # as CVAT saves it
                     listing.boxes.setdefault(Place(name), []).append(box)
     return listing
+
+
+def _cvat_task(root: Element, task_id: str | None) -> tuple[Element, int]:
+    """Returns a task's description, and the number that a project gives its video's first frame.
+
+    A project numbers the frames through all the tasks of a subset.
+    """
+    offsets: Counter[str] = Counter()
+    for task in root.iterfind("meta/project/tasks/task"):
+        subset = task.findtext("subset", "")
+        if task.findtext("id", "").strip() == task_id:
+            return task, offsets[subset]
+        step = (task.findtext("frame_filter") or "").partition("=")[2] or "1"
+        start, size = (whole_number(task.findtext(key) or "0") for key in ("start_frame", "size"))
+        offsets[subset] += start + whole_number(step) * size
+    if len(root.findall("meta/project/tasks/task")) > 1:
+        raise ValueError("it belongs to none of the project's tasks")
+    return next(root.iterfind("meta"), Element("meta")), 0
 
 
 def _cvat_box(shape: Element, owner: Element, size: tuple[int, int] | None) -> ListedBox | None:
