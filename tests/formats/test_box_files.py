@@ -333,6 +333,7 @@ def test_a_cvat_projects_frames_count_from_their_own_task():
     ("ends", "confidences"),
     [
         (["1,0,0.9", "1,0,0.2"], [0.9, 0.2]),  # BoxMOT's
+        (["1,0,0.9", "1,0,nan"], [0.9, None]),
         (["0.8,0,0", "1,0,1"], [0.8, 1]),  # The ninth value numbers the detections.
         (["1,1,0.9", "1,1,0.2"], [None, None]),  # In ground truth it is the visibility.
     ],

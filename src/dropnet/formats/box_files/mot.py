@@ -60,12 +60,14 @@ def read(path: Path, rows: list[Row]) -> BoxList:
             width = width or len(cells)
             if len(cells) != width:
                 raise ValueError(f"it has {len(cells)} values, and the first line {width}")
-            ninths.append(confidence_in(cells[8]) if box.category and box.confidence == 1 else None)
+            ninths.append(confidence_in(cells[8]) if box.category else None)
         # A tracker writes its confidence here, and COCO's classes, where 1 is a bicycle.
         is_ground_truth &= box.category not in (None, "0") and box.confidence in (0, 1)
         listed.append((frame, box))
     # BoxMOT writes 1 there, as ground truth does, and its confidence in place of the visibility.
-    is_boxmot = not is_ground_truth and all(n is not None and 0 <= n <= 1 for n in ninths)
+    stated = [ninth for ninth in ninths if ninth is not None]
+    is_boxmot = not is_ground_truth and all(box.confidence == 1 for _, box in listed)
+    is_boxmot = is_boxmot and bool(stated) and all(0 <= ninth <= 1 for ninth in stated)
     for (frame, box), ninth in zip(listed, ninths, strict=True):
         own = box._replace(confidence=ninth) if is_boxmot else box
         boxes.setdefault(Place(frame=frame), []).append(own)
