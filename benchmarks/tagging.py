@@ -45,13 +45,12 @@ class Failed(Exception):
     pass
 
 
-def python(*arguments, source=None):
-    """Runs a process to its end. `source` is a folder with another version of dropnet."""
+def python(*arguments):
+    """Runs a process to its end."""
     command = [sys.executable, *map(str, arguments)]
-    variables = os.environ | ({"PYTHONPATH": str(source)} if source else {})
     with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as errors:
         started = time.perf_counter()
-        process = subprocess.Popen(command, stdout=out, stderr=errors, env=variables)
+        process = subprocess.Popen(command, stdout=out, stderr=errors)
         watchdog = threading.Timer(MOST_SECONDS, process.kill)
         watchdog.daemon = True
         watchdog.start()
@@ -108,10 +107,10 @@ class Trial:
             earlier.unlink()
         return self.scratch / f"results.{suffix}"
 
-    def command(self, path, model, *options, suffix="jsonl", source=None):
+    def command(self, path, model, *options, suffix="jsonl"):
         """Runs `dropnet tag`, which exits with an error unless every file was read."""
         options = "-m", model, "--device", "cpu", "-o", self.output(suffix), *options
-        return python("-m", "dropnet", "tag", path, *options, source=source)
+        return python("-m", "dropnet", "tag", path, *options)
 
     def tag(self, model, files, kind, suffix):
         return self.command(self.folder(kind, files), model, suffix=suffix)
@@ -121,10 +120,6 @@ class Trial:
         options, one = self.options, self.folder("crops", 1)
         for suffix in ("jsonl", "parquet"):
             self.command(one, options.model[0], suffix=suffix)
-        if options.baseline and options.face_detector:
-            list(detecting(self, one, "face", options.face_detector))
-        if options.baseline and options.person_detector and "video" in options.rows:
-            list(detecting(self, options.video, "pedestrian", options.person_detector))
 
     def rate(self, model, suffix="jsonl"):
         return self.files / self.tag(model, self.files, "crops", suffix).seconds
@@ -194,33 +189,23 @@ def faces(trial):
     yield against_decoder(trial, "Face JPEGs", "faces", "face")
 
 
-def detecting(trial, path, model, detector):
-    """The seconds and the records of this version, and then of the baseline."""
-    for source in (None, trial.options.baseline):
-        run = trial.command(path, model, "--detect", "--detector", detector, source=source)
-        yield run.seconds, (trial.scratch / "results.jsonl").read_bytes().count(b'"scores"')
-
-
 def photos(trial):
     options, files = trial.options, max(trial.files // 80, 1)
-    for title, model, detector in [
-        ("Faces", "face", options.face_detector),
-        ("People", "pedestrian", options.person_detector),
-    ]:
+    for model, detector in {
+        "face": options.face_detector,
+        "pedestrian": options.person_detector,
+    }.items():
         if detector:
-            new, old = detecting(trial, trial.folder("photos", files), model, detector)
-            trial.notes[f"{title} found in {files:,} photos"] = f"{new[1]:,}, and before {old[1]:,}"
-            yield f"{title} from photos, against the baseline", files / new[0], files / old[0]
-
-
-def video(trial):
-    import av
-
-    with av.open(trial.options.video) as container:
-        frames = sum(1 for packet in container.demux(video=0) if packet.size)
-    new, old = detecting(trial, trial.options.video, "pedestrian", trial.options.person_detector)
-    trial.notes["Tracks found in the video"] = f"{new[1]}, and before {old[1]}"
-    yield "Video frames with people, against the baseline", frames / new[0], frames / old[0]
+            run = trial.command(
+                trial.folder("photos", files), model, "--detect", "--detector", detector
+            )
+            found = (trial.scratch / "results.jsonl").read_bytes().count(b'"scores"')
+            trial.notes[f"Found for {model} in {files:,} photos"] = f"{found:,}"
+            alone = trial.probe(
+                "detector", model, detector, trial.seconds, kind="photos", files=files
+            )
+            title = f"`tag --detect`, {model}, against decoding photos and the detector alone"
+            yield title, files / run.seconds, alone["rate"]
 
 
 def serial(trial):
@@ -323,8 +308,7 @@ ROWS = {
     "formats": (formats,),
     "png": (png,),
     "faces": (faces, "faces"),
-    "photos": (photos, "photos", "baseline"),
-    "video": (video, "video", "baseline", "person_detector"),
+    "photos": (photos, "photos"),
     "serial": (serial,),
     "free": (free,),
     "memory": (memory,),
@@ -371,8 +355,6 @@ def parse_options():
     add("--crossroad", type=Path, help="The .xml file of Intel's crossroad-0230")
     add("--faces", type=Path, help="A folder of JPEG crops of faces")
     add("--photos", type=Path, help="A folder of JPEG photos of people")
-    add("--video", type=Path)
-    add("--baseline", type=Path, help="The src folder of an earlier version, for photos and video")
     add("--person-detector", type=Path)
     add("--face-detector", type=Path)
     add("--rows", help=f"Some of {','.join(ROWS)}. Default: all but resnet")

@@ -25,7 +25,7 @@ from PIL import Image
 
 import dropnet.tagger
 from dropnet import Tagger, cli
-from dropnet.images import load_crop
+from dropnet.images import decode, load_crop
 from dropnet.runners.base import GPU_BATCH_SIZE
 from dropnet.runners.batching import BATCH_SIZE, usable_cores
 from dropnet.tagging import folder_tagging
@@ -80,12 +80,18 @@ def decoders(paths, model, seconds):
     return {"rate": rate_on_all_cores(step, paths, float(seconds))}
 
 
+def detector(paths, model, file, seconds):
+    """Decoding a photo and running the detector, with no crop cut or scored."""
+    scenes = Tagger(model, device="cpu", detector=file).scenes
+    return {"rate": rate_on_all_cores(lambda p: scenes.detect(decode(p)), paths, float(seconds))}
+
+
 def fastest_decoder(paths, model, seconds):
     """The best library at reading and decoding, with no resize and no checks."""
 
-    def read_and_decode(decode, path):
+    def read_and_decode(decoder, path):
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123
-            decode(file.read())
+            decoder(file.read())
 
     names = [name for name in DECODERS if name != "simplejpeg" or paths[0].endswith(".jpg")]
     steps = {name: partial(read_and_decode, DECODERS[name]) for name in names}
@@ -150,6 +156,7 @@ def job(paths, model, output, runner="real"):
 
 
 if __name__ == "__main__":
-    probes = {probe.__name__: probe for probe in (bare, decoders, fastest_decoder, python, job)}
+    every = bare, decoders, detector, fastest_decoder, python, job
+    probes = {probe.__name__: probe for probe in every}
     name, folder, *arguments = sys.argv[1:]
     print(json.dumps(probes[name](sorted(e.path for e in os.scandir(folder)), *arguments)))

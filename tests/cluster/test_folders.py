@@ -52,6 +52,16 @@ def test_a_finished_job_is_refused_and_keeps_no_lists(folder):
     assert set(folder.store.names()) == names
 
 
+def test_a_finished_job_with_errors_can_be_read_and_repeated(folder):
+    folder.claim({"job": 1})
+    plan = folder.plan(["a.jpg"])
+    folder.store.write(part_name(0), b"rows")
+    folder.finish(plan, has_errors=True)
+    assert list(folder.parts()) == [(part_name(0), b"rows")]
+    folder.check_writable()
+    assert folder.paths(folder.claim({"job": 1}), 0) == ["a.jpg"]
+
+
 def test_another_job_cannot_add_rows(folder):
     plan = fill(folder, 10)
     with pytest.raises(DropnetError, match=r"differs in: model\."):

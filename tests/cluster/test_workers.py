@@ -74,6 +74,18 @@ def test_a_part_on_which_every_worker_dies_stops_only_this_run(part, tagger):
     assert part.attempt(tagger.pipeline, run="second")["rows"] == 3
 
 
+def test_a_repeat_tries_failed_images_again_and_keeps_the_other_rows(part, tagger, tmp_path):
+    def rows():
+        return pq.read_table(tmp_path / "out" / part_name(0)).to_pylist()
+
+    (tmp_path / "fatal.jpg").unlink()
+    assert part.attempt(tagger.pipeline)["failed"] == 1
+    first, _, last = rows()
+    (tmp_path / "fatal.jpg").write_bytes(PEOPLE[0].read_bytes())
+    assert part.attempt(tagger.pipeline, run="second")["failed"] == 0
+    assert rows() == [first, first | {"source": "fatal.jpg"}, last]
+
+
 def test_a_part_holds_embeddings_and_names_the_drivers_model(part, tagger, tmp_path):
     part.attempt(tagger.pipeline.with_embeddings())
     table = pq.read_table(tmp_path / "out" / part_name(0))

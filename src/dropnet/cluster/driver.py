@@ -66,7 +66,7 @@ class ClusterJob:
                 log("Listing the images.")
                 plan = self.output.plan(chain([first], paths), partial(on_progress, 0))
             counts = self._tag(setup, plan, on_progress)
-        self.output.finish(plan)
+        self.output.finish(plan, has_errors=counts.failed > 0)
         return counts
 
     def _tag(self, setup: Setup, plan: Plan, on_progress: Callable[[int, int], None]) -> FileCounts:

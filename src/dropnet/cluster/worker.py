@@ -25,8 +25,9 @@ from dropnet.pipeline import Pending, Pipeline, Prepared, failed
 from dropnet.results import Batch, Reason
 from dropnet.runners.batching import map_in_order
 from dropnet.tagger import Tagger
+from dropnet.tagging.journal import STATE_BY_ERROR
 from dropnet.tagging.layout import ResultLayout
-from dropnet.tagging.parquet import parquet_bytes
+from dropnet.tagging.parquet import parquet_bytes, with_rows_replaced
 from dropnet.tagging.parquet_folder import ParquetFolder, Plan, part_name
 from dropnet.tagging.s3 import CONNECTIONS
 from dropnet.tagging.storage import WORK_FOLDER, is_url
@@ -84,7 +85,7 @@ def chosen_runner(setup: Setup) -> tuple[str, str]:
 
 
 class PartTagger:
-    """An actor: takes numbers of parts, and writes those that are not there yet."""
+    """An actor: takes numbers of parts, and tags their images that have no good row yet."""
 
     def __init__(self, setup: Setup, output: ParquetFolder, plan: Plan) -> None:
         warnings.filterwarnings("ignore", module=r"PIL\.")
@@ -103,8 +104,10 @@ class PartTagger:
 
     def _finish(self, part: int) -> dict[str, Any]:
         store, name = self._output.store, part_name(part)
-        content = store.read(name)
-        if content is None:
+        earlier = store.read(name)
+        codes = _error_codes(earlier) if earlier else []
+        again = [row for row, code in enumerate(codes) if code in STATE_BY_ERROR]
+        if earlier is None or again:
             paths = self._output.paths(self._plan, part)
             deaths = self._count_start(part)
             if deaths >= _MOST_DEATHS:
@@ -112,10 +115,14 @@ class PartTagger:
                     f"{deaths} workers have died on {name}, which begins with "
                     f"{path_text(paths[0])}. Check the nodes' memory, and Ray's logs."
                 )
-            content = parquet_bytes(self._tag(paths, isolate=deaths > 0), self._layout())
-            store.write(name, content)
-        errors = pq.ParquetFile(pa.BufferReader(content)).read(["error"], use_threads=False)[0]
-        return {"name": name, "rows": len(errors), "failed": len(errors) - errors.null_count}
+            batches = self._tag([paths[row] for row in again] or paths, isolate=deaths > 0)
+            content = parquet_bytes(batches, self._layout())
+            if earlier:
+                content = with_rows_replaced(earlier, again, content)
+            if codes != (now := _error_codes(content)):
+                store.write(name, content)
+            codes = now
+        return {"name": name, "rows": len(codes), "failed": len(codes) - codes.count(None)}
 
     def _layout(self) -> ResultLayout:
         layout = ResultLayout.of([self._pipeline])
@@ -157,6 +164,11 @@ class PartTagger:
             else:  # A Path object would cost a few percent of a crop's time.
                 start = self._setup.start
                 yield from ((path_text(p), os.path.join(start, p)) for p in some)  # noqa: PTH118
+
+
+def _error_codes(part: bytes) -> list[str | None]:
+    errors = pq.ParquetFile(pa.BufferReader(part)).read(["error"], use_threads=False)[0]
+    return [error and error["code"] for error in errors.to_pylist()]
 
 
 def _downloaded(url: str) -> Pending:

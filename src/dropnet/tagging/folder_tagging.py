@@ -14,7 +14,7 @@ from dropnet.pipeline import Pipeline, failed
 from dropnet.results import Batch, Reason
 from dropnet.tagging.fingerprint import Settings, model_settings, path_settings
 from dropnet.tagging.jobs import Job, Tagged, WholeImages
-from dropnet.tagging.journal import FileState, file_entries, stamp_of
+from dropnet.tagging.journal import STATE_BY_ERROR, FileState, file_entries, stamp_of
 from dropnet.tagging.layout import ResultLayout
 from dropnet.tagging.migration import pipelines_for
 from dropnet.tagging.resuming import open_result_file
@@ -23,11 +23,6 @@ from dropnet.tagging.workers import CAN_FORK, Workers
 _COMMIT_SECONDS = 0.5
 COMMIT_ROWS = 32_768  # They wait in memory. Only dozens of cores reach this between two commits.
 _CHUNK_ROWS = 512
-_STATE_BY_ERROR = {
-    **dict.fromkeys(("unreadable_image", "file_not_found", "image_too_large"), FileState.UNREAD),
-    **dict.fromkeys(("unreadable_video", "missing_extra"), FileState.UNREAD),
-    "out_of_memory": FileState.RETRY,
-}
 
 Encoder = Callable[[list[Batch]], bytes]
 
@@ -134,7 +129,7 @@ def _chunks(
 
 def _error_states(batches: Iterable[Batch]) -> dict[str, FileState]:
     return {
-        source: _STATE_BY_ERROR.get(error.code, FileState.FLAWED)
+        source: STATE_BY_ERROR.get(error.code, FileState.FLAWED)
         for batch in batches
         for source, error in zip(batch.sources, batch.errors, strict=True)
         if error

@@ -52,6 +52,14 @@ class FileState(IntEnum):
     RETRY = 4  # The machine failed on it, so every repeat tries it again.
 
 
+# The errors that deserve another try.
+STATE_BY_ERROR = {
+    **dict.fromkeys(("unreadable_image", "file_not_found", "image_too_large"), FileState.UNREAD),
+    **dict.fromkeys(("unreadable_video", "missing_extra"), FileState.UNREAD),
+    "out_of_memory": FileState.RETRY,
+}
+
+
 class Journal:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database

@@ -73,6 +73,16 @@ def parquet_bytes(batches: Iterable[Batch], layout: ResultLayout) -> bytes:
     return file.getvalue()
 
 
+def with_rows_replaced(content: bytes, rows: Sequence[int], replacements: bytes) -> bytes:
+    """A Parquet file in which the rows of another take the places of `rows`."""
+    old, new = (pq.ParquetFile(pa.BufferReader(each)).read() for each in (content, replacements))
+    order, file = np.arange(len(old)), io.BytesIO()
+    order[rows] = len(old) + np.arange(len(new))
+    table = pa.concat_tables([parquet_rows(old, new.schema), new]).take(order)
+    _write(file, new.schema, table.to_batches())
+    return file.getvalue()
+
+
 def _write(file: BinaryIO, schema: Any, batches: Iterable[Any]) -> None:
     # Scores seldom repeat within a group, so a dictionary of them costs time and saves little.
     repetitive = ["tags.list.element", "vector.list.element"]

@@ -47,14 +47,14 @@ class ParquetFolder:
     store: Store
 
     def check_writable(self) -> None:
-        """It must be new, empty, or left unfinished by dropnet."""
+        """It must be new, empty, or left by dropnet unfinished or with images to try again."""
         try:
             names = set(self.store.names())
         except NotADirectoryError:
             raise DropnetError(f"{self.store} exists. Choose another output.") from None
         if names and _SETTINGS not in names:
             raise DropnetError(f"{self.store} holds other files. Choose another output.")
-        if _is_finished(names):
+        if _is_finished(names) and WORK_FOLDER not in names:
             raise DropnetError(
                 f"{self.store} holds a finished job. Choose another output, or delete it."
             )
@@ -94,10 +94,12 @@ class ParquetFolder:
             "The output must be on S3, or on a disk that every node has at that path."
         )
 
-    def finish(self, plan: Plan) -> None:
+    def finish(self, plan: Plan, *, has_errors: bool = False) -> None:
+        """A job with errors keeps its lists, so that a repeat can try those images again."""
         self._check_parts(plan, set(self.store.names()))
         self.store.write(_SUCCESS, b"")
-        self.store.remove(WORK_FOLDER)
+        if not has_errors:
+            self.store.remove(WORK_FOLDER)
         self.store.remove(_UNFINISHED)
 
     def parts(self) -> Iterator[tuple[str, bytes]]:
