@@ -1,5 +1,6 @@
 import csv
 import json
+import tracemalloc
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -226,3 +227,38 @@ def test_the_command_says_what_it_left_out():
     assert "other classes, which get no record: persn (1)" in done.stderr
     assert "get no record: 2" in done.stderr
     assert "not under the paths: 1, such as 'gone.bmp'" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("names", "cameras"),
+    [
+        (["1_a.png", "1_b.png", "2_a.png", "2_b.png"], "abab"),
+        (["cam_a_1.png", "cam_b_1.png", "cam_a_2.png", "cam_b_2.png"], ""),
+    ],
+)
+def test_two_cameras_in_one_folder_each_have_their_own_track_1(tagger, street, names, cameras):
+    crops = [street[2][number % 2].resize((64, 128)) for number in range(4)]
+    Path("frames").mkdir(exist_ok=True)
+    lines = ["source,x1,y1,x2,y2,track_id" + ",camera" * bool(cameras)]
+    for number, (name, crop) in enumerate(zip(names, crops, strict=True)):
+        crop.save(f"frames/{name}")
+        lines.append(f"{name},0,0,64,128,1" + (cameras and f",{cameras[number]}"))
+    job = job_of(tagger, write("tracks.csv", "\n".join(lines)))
+    found = {Path(result.source).name: result for result in records(job)}
+    assert [found[name].track.frames for name in names] == [1, 1, 2, 2]
+    for name, alone in zip(names, tagger.tag(crops), strict=True):
+        assert found[name].scores == pytest.approx(alone.scores, abs=2e-5)
+
+
+@pytest.mark.slow
+def test_the_crops_of_a_photos_many_boxes_are_not_held_at_once(tagger, street):
+    Path("frames").mkdir(exist_ok=True)
+    street[0].save("frames/many.png")
+    rows = (f"many.png,{number % 500},0,{number % 500 + 40},90\n" for number in range(2000))
+    job = job_of(tagger, write("many.csv", HEADER + "".join(rows)))
+    tracemalloc.start()
+    (part,) = job.run(job.pipelines, job.files)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert sum(map(len, part.batches)) == 2000
+    assert peak < 15e6  # The crops are 49 MB.

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from dropnet.arrays import Pixels
 from dropnet.errors import ImageError, needs_extra
-from dropnet.files import path_text
+from dropnet.files import path_text, sha256
 from dropnet.formats.box_files import BoxList, ListedBox, match
 from dropnet.formats.recordings import recordings_of
 from dropnet.images import decode, is_video
@@ -67,7 +67,11 @@ class GivenBoxes:
         } | ({"pool": True} if self.pools else {})
         # Ids are pooled within a video, or within the images that are one video's frames.
         stills = [path for path in self.files if self.pools and not is_video(path)]
-        self._recordings = dict(zip(stills, recordings_of(list(map(Path, stills))), strict=True))
+        stated = [next((box.recording for box in matches.boxes[path]), "") for path in stills]
+        recordings = recordings_of(list(map(Path, stills)), stated)
+        self._recordings = dict(zip(stills, recordings, strict=True))
+        if len({*filter(None, stated)}) > 1:
+            self.settings["recordings"] = sha256("\0".join(stated).encode())
 
     def run(self, pipelines: Sequence[Pipeline], paths: Iterable[str]) -> Iterator[Tagged]:
         (pipeline,) = pipelines

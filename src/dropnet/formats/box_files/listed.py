@@ -50,6 +50,7 @@ class ListedBox(NamedTuple):
     track_id: str | None = None
     confidence: float | None = None
     attributes: Attributes = ()
+    recording: str = ""  # the camera or video in which `track_id` counts, if the file says
 
     def placed(self, width: int, height: int) -> Box:
         """Returns the box in the pixels of an image of this size. Raises `ImageError`."""

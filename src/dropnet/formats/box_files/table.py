@@ -28,6 +28,7 @@ from dropnet.formats.box_files.listed import (
     track_in,
     whole_number,
 )
+from dropnet.formats.recordings import RECORDING_HEADING
 from dropnet.formats.tables import Row
 from dropnet.images import is_video
 
@@ -127,6 +128,7 @@ class _Columns:
         # Beside frames, a plain id follows an object through them, as in MOT.
         self._track = self._first(_TRACK, *([] if self.frame is None else ["(object|obj)?id"]))
         self._id = self._first("boxid", "id")
+        self._recordings = [i for i in self._matching(RECORDING_HEADING) if i != self._source]
 
     def place(self, row: Row) -> Place:
         name, frame = _cell(row, self._source), _cell(row, self.frame)
@@ -151,6 +153,7 @@ class _Columns:
             category=id_in(_cell(row, self._class)) or id_in(_cell(row, self.class_name)),
             box_id=track if self._id == self._track else _cell(row, self._id) or track,
             track_id=track,
+            recording=", ".join(_cell(row, index) for index in self._recordings),
             confidence=confidence_in(_cell(row, self._confidence)),
         )
 
