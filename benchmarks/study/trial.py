@@ -16,15 +16,16 @@ from verification import verification_accuracy
 from dropnet.data import LabelledCrops, read_data_set
 from dropnet.images import load_crop
 from dropnet.model.thresholds import rules_by_set
+from dropnet.reports.audit.estimates import suspects
 from dropnet.runs import training as trainer
 from dropnet.runs.inputs import choose_inputs
-from dropnet.runs.scored_labels import read_scored_labels
+from dropnet.runs.run_folder import read_scored_labels
+from dropnet.runs.training import process_group
 from dropnet.runs.weights import read_network
 from dropnet.scoring.calibration import fit_calibration, fit_thresholds, positive_rates
 from dropnet.scoring.evaluation import evaluate
 from dropnet.scoring.metrics import METRIC_TITLES, Confusion
 from dropnet.train.cpu import keep_freed_memory
-from dropnet.train.distributed import process_group
 
 data_set = cache(read_data_set)
 
@@ -88,14 +89,14 @@ def run_trial(trial: Trial, data: Path, runs: Path, threads: int) -> dict[str, f
         scores, labels = scored.scores[rows], training.labels
         final_scores = outcome.calibration.scores(logits_of(training.paths))
         found = {
-            "audit": scored.suspects[rows],
+            "audit": suspects(scored)[rows],
             "cleanlab": np.transpose([*map(_cleanlab_issues, labels.T, scores.T)]),
             "disagreement": (scores > 0.5) != labels,
             "final_disagreement": (final_scores > 0.5) != labels,
         }
         figures["true_noise"] = 100 * float(flips.mean())
-        for name, suspects in found.items():
-            figures[name] = float(2 * (suspects & flips).sum() / (suspects.sum() + flips.sum()))
+        for name, marked in found.items():
+            figures[name] = float(2 * (marked & flips).sum() / (marked.sum() + flips.sum()))
         if trial.is_ablated:
             figures |= ablations(*finish.call_args.args[:3], flips)
     if trial.data == "lfwa":

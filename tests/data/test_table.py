@@ -296,7 +296,7 @@ def test_a_written_table_reads_back_the_same(tmp_path):
     paths = [tmp_path / "in" / name for name in files]
     people = ["Set:0002", "+Ann", "", "007"]
     crops = LabelledCrops(Vocabulary(tuple(names), groups), paths, labels, people, sources)
-    rows = table_rows(crops, np.array([False, False, True, True]))
+    rows = table_rows(crops, {"split": ["train", "train", "val", "val"]})
     assert not any(cell.startswith(tuple("=+-@")) for row in rows for cell in row)
     assert {"upper=red", "upper=blue"} < set(rows[2])
     with (tmp_path / "saved.csv").open("w", newline="", encoding="utf-8") as file:

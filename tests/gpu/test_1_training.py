@@ -40,7 +40,7 @@ def test_a_step_with_every_term_runs_as_a_cuda_graph_and_learns(
 
     from dropnet.data import read_data_set
     from dropnet.runs.inputs import choose_inputs
-    from dropnet.runs.scored_labels import read_scored_labels
+    from dropnet.runs.run_folder import read_scored_labels
     from dropnet.runs.training import Trainer
     from dropnet.train import loop
     from dropnet.train.distributed import ProcessGroup

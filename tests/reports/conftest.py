@@ -5,8 +5,7 @@ from PIL import Image
 from dropnet.arrays import InputSize
 from dropnet.model.spec import THRESHOLD_SETS, DataSource, Provenance, Vocabulary
 from dropnet.runs.migration import FORMAT_VERSION
-from dropnet.runs.run_folder import Outcome, Run, write_run
-from dropnet.runs.scored_labels import ScoredLabels, write_scored_labels
+from dropnet.runs.run_folder import Outcome, Run, ScoredLabels, write_run, write_scored_labels
 from dropnet.scoring.calibration import Calibration
 from dropnet.train.history import Epoch
 from dropnet.train.recipe import Recipe

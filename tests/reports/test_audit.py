@@ -9,8 +9,8 @@ from support import dropnet
 
 from dropnet.errors import DropnetError
 from dropnet.model.spec import DataSource, Vocabulary
-from dropnet.reports.audit import review, suspects
-from dropnet.reports.audit.suspects import relocate
+from dropnet.reports.audit import listing, review
+from dropnet.reports.audit.listing import relocate
 from dropnet.runs.run_folder import write_run
 
 LABELS = [[1, 0], [0, nan], [1, 1], [0, 0]]
@@ -23,7 +23,7 @@ def run(make_run):
 
 
 def audit(run, data=(), limit=100):
-    return suspects.audit(run, run / "audit", data, limit, Progress(disable=True))
+    return listing.audit(run, run / "audit", data, limit, Progress(disable=True))
 
 
 def listed(run):

@@ -1,12 +1,16 @@
+import shutil
+
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from numpy import nan
 from numpy.testing import assert_array_equal
 from playwright.sync_api import expect
 from rich.progress import Progress
 
 from dropnet.data import read_data_set
-from dropnet.reports.audit.suspects import audit
+from dropnet.reports.audit.listing import audit
+from dropnet.runs.run_folder import write_run
 
 COLOURS = ["top_red", "top_blue", "top_green", "top_pink"]
 
@@ -231,3 +235,34 @@ def test_a_run_without_suspects_has_a_page_that_says_so(make_run, review):
     page = review(make_run(["hat"], [[1], [0]], [[0.1], [0.1]])[0])
     press(page, "a Shift+A z n ArrowDown")
     expect(page.locator("#scope")).to_contain_text("nothing to review")
+
+
+def test_the_saved_table_keeps_the_test_part_and_unused_columns(make_run, review, saved, tmp_path):
+    folder, run, scored = make_run(["hat"], [[1], [0], [1]], [[0.9], [0], [0]])
+    test_crop = shutil.copy(scored.paths[0], tmp_path / "data/crops/test.png")
+    table = tmp_path / "data/labels.csv"
+    table.write_text(
+        "image,person_id,split,hat,bag,camera,note:seen\n"
+        'crops/0.png,p0,train,1,1,north,"Mon, 9:00"\ncrops/1.png,p1,train,0,0,south,=1+1\n'
+        "crops/2.png,p2,train,1,,north,Wed\ncrops/test.png,p3,test,0,1,east,Thu\n"
+    )
+    write_run(folder, replace(run, data_paths=(str(table),)))
+    page = review(folder)
+    page.locator("article").get_by_role("button", name="Accept").click()
+    data = saved(page)
+    assert_array_equal(data.train.labels_for(["hat", "bag"]), [[0, 1], [0, 0]])
+    assert_array_equal(data.validation.labels_for(["hat", "bag"]), [[1, nan]])
+    assert (data.test.paths, data.test.identities) == ([test_crop], ["p3"])
+    assert_array_equal(data.test.labels_for(["hat", "bag"]), [[0, 1]])
+    assert [*data.unused["camera"].values()] == ["north", "south", "north", "east"]
+    assert data.unused["note:seen"][scored.paths[0]] == "Mon, 9:00"
+
+
+def test_a_network_that_learned_nothing_calls_no_label_right(make_run, review):
+    labels = np.arange(40)[:, None] % 2
+    scores = np.linspace(0.6, 0.9, 40)[:, None]
+    folder, *_ = make_run(["hat"], labels, np.full((40, 1), 0.01), scores=scores)
+    page = review(folder)
+    assert page.locator("article").count() == 20
+    text = page.locator("body").inner_text()
+    assert "too early to tell" in text and "probably right" not in text

@@ -13,7 +13,7 @@ from support import PEOPLE
 from dropnet.arrays import InputSize
 from dropnet.distillation.teacher import edited
 from dropnet.images import load_crop
-from dropnet.runs.decoding import sampling_weights
+from dropnet.runs.inputs import sampling_weights
 from dropnet.train.augment import _compress, augment
 from dropnet.train.network import as_pixels
 from dropnet.train.pictures import CropStore, Pictures, Sampler, epoch_batches

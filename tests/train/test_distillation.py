@@ -5,12 +5,13 @@ import shutil
 import numpy as np
 import pytest
 from support import PEOPLE, TINY_RECIPE, dropnet, figure
-from train.training import kill_when, run_text, save
+from train.training import kill_when, run_text, save, scored_labels
 
 from dropnet import DropnetError, Tagger
 from dropnet.arrays import InputSize
 from dropnet.data import read_data_set
-from dropnet.runs.inputs import choose_inputs, flat
+from dropnet.data.unlabelled import flat
+from dropnet.runs.inputs import choose_inputs
 from dropnet.runs.plan import plan
 from dropnet.runs.run_folder import read_run
 from dropnet.runs.weights import read_network
@@ -152,7 +153,7 @@ def test_a_model_trained_with_negative_pictures_withholds_such(tmp_path):
 
 
 def test_a_large_folder_of_negatives_is_sampled_evenly(figures, tmp_path, monkeypatch):
-    monkeypatch.setattr("dropnet.runs.inputs.MAX_NEGATIVES_OF_A_FOLDER", 3)
+    monkeypatch.setattr("dropnet.data.unlabelled.MAX_NEGATIVES_OF_A_FOLDER", 3)
     for name in "abcdefghi":
         (tmp_path / f"{name}.jpg").touch()
     inputs = choose_inputs(Recipe(), [read_data_set(figures)], [], [tmp_path])
@@ -160,3 +161,32 @@ def test_a_large_folder_of_negatives_is_sampled_evenly(figures, tmp_path, monkey
     (tmp_path / "empty").mkdir()
     with pytest.raises(DropnetError, match="holds no image"):
         choose_inputs(Recipe(), [read_data_set(figures)], [tmp_path / "empty"])
+
+
+def test_validation_holds_nobody_whom_the_teacher_trained_on(figures, tiny_run, tmp_path):
+    def people(folder, held_out):
+        scored = scored_labels(folder)
+        return {*np.array(scored.identities)[scored.held_out == held_out]}
+
+    text = STUDENT.replace("= 8", "= 1") + "seed = 5"
+    plain = choose_inputs(
+        Recipe(seed=5, validation_share=0.25), [read_data_set(figures)]
+    ).validation
+    assert {*plain.identities} & people(tiny_run, False)
+    run = run_text(text, figures, tmp_path / "run", teacher_run=str(tiny_run))
+    assert people(tmp_path / "run", True) == people(tiny_run, True)
+    assert (run.provenance.training_crops, run.provenance.validation_crops) == (120, 40)
+
+
+def test_data_that_all_trained_the_teacher_is_refused(figures, tiny_run, tmp_path):
+    scored = scored_labels(tiny_run)
+    rows = [f"{p},{n % 2}" for n, p in enumerate(scored.paths) if not scored.held_out[n]]
+    (tmp_path / "seen.csv").write_text("\n".join(["image,red_top", *rows]))
+    with pytest.raises(DropnetError, match="All of these people trained the teacher"):
+        run_text(STUDENT, tmp_path / "seen.csv", tmp_path / "run", teacher_run=str(tiny_run))
+
+
+def test_a_teacher_that_mirrored_cannot_teach_left_and_right(figures, tiny_run, tmp_path):
+    text = STUDENT.replace("erase = 0", "erase = 0, mirror = false")
+    with pytest.raises(DropnetError, match="learned from mirrored crops"):
+        run_text(text, figures, tmp_path / "run", teacher_run=str(tiny_run))

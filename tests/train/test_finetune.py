@@ -5,13 +5,16 @@ import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
-from support import FACES, FIXED_MODEL, PEOPLE, dropnet, figure
+from support import FACES, FIXED_MODEL, PEOPLE, changed, dropnet, figure
 from train.training import run_text, save
 
 from dropnet import DropnetError, Tagger
+from dropnet.data import read_data_set
 from dropnet.images import load_crop
 from dropnet.model.shipped_files import shipped_models
 from dropnet.model_folder import ModelFolder
+from dropnet.runs.inputs import choose_inputs
+from dropnet.runs.plan import plan
 from dropnet.runs.weights import load_model, read_network
 from dropnet.train.losses import make_criterion
 from dropnet.train.network import DropNet
@@ -138,3 +141,21 @@ def test_a_network_that_computes_something_else_is_refused(tiny_model):
     criterion = make_criterion(recipe.sized_for(9), names, np.full(2, 0.5), network.feature_count)
     with pytest.raises(DropnetError, match="set the same"):
         load_model(network, ModelFolder.open(tiny_model), names, criterion)
+
+
+def test_a_catch_all_category_keeps_the_old_colours_and_needs_colour(stripes):
+    rows = [f"{n}.png,{('red', 'blue', 'other')[n % 3]}" for n in range(120)]
+    stripes.write_text("\n".join(["image,upper", *rows]))
+    recipe, old = Recipe(start_from="pedestrian"), ModelFolder.open("pedestrian").spec
+    run = plan(recipe, choose_inputs(recipe, [read_data_set(stripes)]))
+    assert run.vocabulary.groups["upper"] == old.groups["upper"] and "upper_black" in run.inherited
+    assert set(run.recipe.needs_colour) == {*old.needs_colour, "upper_other"}
+
+
+def test_the_models_rules_for_thresholds_carry_over(tiny_model, stripes, tmp_path):
+    rules = {"min_thresholds": {"red_top": 0.9}, "equal_error_rate": ["green_bottom"]}
+    start = changed(shutil.copytree(tiny_model, tmp_path / "shop"), **rules)
+    recipe = Recipe(start_from=str(start), min_thresholds={"stripe": 0.6})
+    planned = plan(recipe, choose_inputs(recipe, [read_data_set(stripes)])).recipe
+    assert planned.min_thresholds == {"red_top": 0.9, "stripe": 0.6}
+    assert planned.equal_error_rate == ("green_bottom",)

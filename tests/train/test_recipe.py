@@ -58,3 +58,17 @@ def test_a_teacher_has_no_teacher(tmp_path):
     (tmp_path / "recipe.toml").write_text("[teacher.teacher]")
     with pytest.raises(DropnetError, match="no teacher"):
         read_recipe(tmp_path / "recipe.toml")
+
+
+@pytest.mark.parametrize(
+    ("text", "new"),
+    [
+        ("[lessons]", "distillation"),
+        ("augmentation.dusk = 0.1", "low_light"),
+        ("teacher.augmentation.roughen = 0.1", "sharpen"),
+    ],
+)
+def test_a_renamed_key_is_answered_with_its_new_name(tmp_path, text, new):
+    (tmp_path / "recipe.toml").write_text(text)
+    with pytest.raises(DropnetError, match=f"now named `{new}`"):
+        read_recipe(tmp_path / "recipe.toml")

@@ -13,6 +13,7 @@ from train.training import kill_when, run_recipe, scored_labels
 
 from dropnet import DropnetError
 from dropnet.data import cache, read_data_set
+from dropnet.reports.audit.estimates import suspects
 from dropnet.runs.inputs import choose_inputs
 from dropnet.runs.run_folder import read_run
 from dropnet.runs.weights import read_network
@@ -138,10 +139,10 @@ def test_every_loss_learns_the_figures(figures, tmp_path, loss):
     run(figures, tmp_path / "run", epochs=6, loss=loss)
     scored = scored_labels(tmp_path / "run")
     assert ((scored.scores > 0.5) == scored.labels).mean() > 0.95
-    assert not scored.suspects.any()
+    assert not suspects(scored).any()
 
 
-def test_flipped_labels_are_found_and_not_learned(figures, tmp_path):
+def test_flipped_labels_are_found_and_not_learned(figures, tmp_path, capsys):
     draws = np.random.default_rng(0)
     truth = draws.random((2400, 2)) < 0.5  # With a third of these, the seed decides the outcome.
     labels = truth ^ (draws.random(truth.shape) < 0.2)
@@ -157,10 +158,12 @@ def test_flipped_labels_are_found_and_not_learned(figures, tmp_path):
     history = run(tmp_path / "labels.csv", tmp_path / "run").outcome.history
     scored = scored_labels(tmp_path / "run")
     flips = (labels != truth)[[int(path.stem) for path in scored.paths]]
-    assert f1_score(flips.ravel(), scored.suspects.ravel()) > 0.8
+    assert f1_score(flips.ravel(), suspects(scored).ravel()) > 0.8
     assert scored.doubts.mean() == pytest.approx(0.2, abs=0.04)
     assert history[-1].dropped_share == pytest.approx(0.2, abs=0.05)
     assert (tmp_path / "run/report.html").is_file()
+    estimate = f"{scored.doubts.mean():.1%} of all labels are wrong. That is a lower bound"
+    assert estimate in capsys.readouterr().out
 
 
 def test_the_run_keeps_an_earlier_epoch_if_the_last_is_clearly_worse(
@@ -232,7 +235,7 @@ def test_memorised_flips_are_still_found(tmp_path, capsys):
     scored = scored_labels(tmp_path / "run")
     flips = (labels != truth)[[int(path.stem) for path in scored.paths]]
     assert scored.doubts.mean() == pytest.approx(0.2, abs=0.05)
-    assert f1_score(flips.ravel(), scored.suspects.ravel()) > 0.7
+    assert f1_score(flips.ravel(), suspects(scored).ravel()) > 0.7
 
 
 @pytest.mark.parametrize(("strength", "low", "high"), [(0, 3, 9), (1, -2, 2)])
@@ -262,3 +265,19 @@ def test_a_least_threshold_holds_under_the_default_set_alone(figures, tmp_path):
     recipe = replace(recipe, min_thresholds={"red_top": 0.97})
     thresholds = run_recipe(recipe, [figures], tmp_path / "run").outcome.thresholds
     assert thresholds["f1"]["red_top"] == 0.97 > thresholds["balanced"]["red_top"]
+
+
+def test_a_short_run_on_hard_crops_does_not_vouch_for_wrong_labels(figures, tmp_path, capsys):
+    draws = np.random.default_rng(0)
+    truth = draws.random((400, 2)) < 0.5
+    labels = truth ^ (draws.random(truth.shape) < 0.1)
+    shades = (128 + 20 * draws.normal(1.5 * truth - 0.75)).clip(0, 255).astype(int)
+    for row, (red, green) in enumerate(shades.tolist()):
+        Image.new("RGB", (32, 32), (red, green, 128)).save(tmp_path / f"{row}.png")
+    lines = [f"{row}.png,{red},{green}" for row, (red, green) in enumerate(labels)]
+    (tmp_path / "labels.csv").write_text("\n".join(["image,red,green", *lines]))
+    shutil.copy(figures.with_name("recipe.toml"), tmp_path)
+    run(tmp_path / "labels.csv", tmp_path / "run", epochs=3)
+    assert "too early to tell" in capsys.readouterr().out
+    audited = dropnet("audit", tmp_path / "run")
+    assert "too early to tell" in audited.stderr and "probably right" not in audited.stderr

@@ -4,7 +4,7 @@ from scipy.special import expit
 from scipy.stats import norm
 
 from dropnet.scoring.calibration import _equal_error_threshold
-from dropnet.train.validation import clearly_worse
+from dropnet.train.loop import clearly_worse
 
 
 @pytest.mark.parametrize(("rise", "worse"), [([3, -2, 2, -2], False), ([1, 2, 1, 0], True)])

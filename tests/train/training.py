@@ -8,8 +8,7 @@ from rich.progress import Progress
 from dropnet.data import read_data_set
 from dropnet.reports.run_report import write_report
 from dropnet.runs.inputs import choose_inputs
-from dropnet.runs.run_folder import read_run
-from dropnet.runs.scored_labels import read_scored_labels
+from dropnet.runs.run_folder import read_run, read_scored_labels
 from dropnet.runs.training import Trainer
 from dropnet.train import loop
 from dropnet.train.distributed import ProcessGroup

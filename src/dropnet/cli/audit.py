@@ -18,12 +18,12 @@ def audit(
     ] = None,
 ) -> None:
     """Find the labels that are probably wrong, and write a page on which to correct them."""
-    from dropnet.reports.audit import suspects
+    from dropnet.reports.audit import listing
     from dropnet.reports.audit.estimates import NOISE_TITLES
 
     out = out or run / "audit"
     with progress_bar() as progress:
-        found = suspects.audit(run, out, data or [], limit, progress)
+        found = listing.audit(run, out, data or [], limit, progress)
     noise = table("Attribute", numbers=NOISE_TITLES)
     for name, estimate in found.by_attribute.items():
         noise.add_row(printable(name), *estimate.cells())
@@ -32,18 +32,25 @@ def audit(
     console().print(noise)
 
     listed, likely = found.disputed, found.overall.suspects
+    others = "that it cannot judge yet" if found.too_early else "that are probably right"
+    log(found.summary)
     log(
-        f"{out / suspects.SUSPECTS_FILE} lists the suspects, which are more likely wrong than "
-        f"right: {likely:,}. After them come labels that the network contradicts but that are "
-        f"probably right: {listed - likely:,}."
+        f"{out / listing.SUSPECTS_FILE} lists the suspects, which are more likely wrong than "
+        f"right: {likely:,}. After them come labels that the network contradicts but {others}: "
+        f"{listed - likely:,}."
     )
+    if not found.whole_table:
+        log(
+            "The run's label table was not found, so the page's table lacks its test part and its "
+            "unused columns. To keep them, give that table with --data."
+        )
     if listed > limit:
         log(f"The page holds the first {limit:,}. For all of them, add --limit {listed}.")
     if listed:
-        log(f"Next: open {out / suspects.REVIEW_FILE} in a browser.")
+        log(f"Next: open {out / listing.REVIEW_FILE} in a browser.")
     if found.missing:
         log(
             f"Missing images: {len(found.missing):,}, such as {found.missing[0]}. They have no "
-            f"thumbnail, and stay in the saved table. {suspects.MOVED_ADVICE}"
+            f"thumbnail, and stay in the saved table. {listing.MOVED_ADVICE}"
         )
         raise Exit(1)

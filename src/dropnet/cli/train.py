@@ -64,9 +64,8 @@ def train(
     with needs_extra("train"):
         from dropnet.reports.run_report import write_report
         from dropnet.runs.inputs import choose_inputs
-        from dropnet.runs.training import Trainer
+        from dropnet.runs.training import Trainer, process_group
         from dropnet.train.cpu import keep_freed_memory
-        from dropnet.train.distributed import process_group
     keep_freed_memory()
     sets = [read_data_set(path) for path in data]
     inputs = choose_inputs(chosen, sets, unlabelled or (), others or ())

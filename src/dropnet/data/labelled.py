@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
@@ -115,6 +115,9 @@ class DataSet:
     path: Path | None = None  # as the user gave it
     subject: Subject | None = None  # what the crops show, where the reader knows it
     published_split: bool = False  # Its makers chose the parts, and its users cannot mend them.
+    unused: Mapping[str, Mapping[Path, str]] = field(
+        default_factory=dict
+    )  # cells, by column and crop
 
     @property
     def name(self) -> str:

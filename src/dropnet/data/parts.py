@@ -79,8 +79,11 @@ def joined(tables: dict[str, DataSet]) -> DataSet:
         _check_no_shared_file(first, second)
         notes += _check_no_shared_person(first, second)
     parts = {part: data.train for part, data in tables.items()}
+    titles = dict.fromkeys(title for data in sets for title in data.unused)
+    unused = {t: {k: v for data in sets for k, v in data.unused.get(t, {}).items()} for t in titles}
     return replace(
         sets[0],
+        unused=unused,
         train=parts.get("training") or sets[0].train.take(np.arange(0)),
         validation=parts.get("validation"),
         test=parts.get("test"),

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -47,6 +48,46 @@ def split(crops: LabelledCrops, share: float, seed: int) -> tuple[LabelledCrops,
             "Training needs at least two people, since some are kept for validation."
         )
     return _sides(crops, _drawn(units, [np.ones(len(crops), bool)], share, seed))
+
+
+def with_origins(crops: LabelledCrops, sets: Sequence[DataSet]) -> LabelledCrops:
+    numbers = {
+        path: number
+        for number, data in enumerate(sets)
+        for part in filter(None, (data.train, data.validation))
+        for path in part.paths
+    }
+    return replace(crops, origins=np.array([numbers[path] for path in crops.paths], np.intp))
+
+
+def concatenated(training: LabelledCrops, validation: LabelledCrops) -> LabelledCrops:
+    """Joins the two sides of a split again."""
+    origins = [part.origins for part in (training, validation) if part.origins is not None]
+    return replace(
+        training,
+        paths=training.paths + validation.paths,
+        labels=np.concatenate([training.labels, validation.labels]),
+        identities=training.identities + validation.identities,
+        origins=np.concatenate(origins) if origins else None,
+    )
+
+
+def rows_to_exchange(
+    training: LabelledCrops, validation: LabelledCrops, seen: Decisions
+) -> tuple[int, ...]:
+    """Returns the rows that must change sides, so that validation holds no person who is `seen`.
+
+    Rows count through training and then validation. Unseen people fill the gap, if there are any.
+    """
+    held_out = np.arange(len(seen)) >= len(training)
+    if not seen[held_out].any():
+        return ()
+    units = split_units(concatenated(training, validation))
+    known = np.isin(units, units[seen])
+    spare, sizes = np.unique(units[~known & ~held_out], return_counts=True)
+    order = np.random.default_rng(0).permutation(len(spare))
+    taken = spare[order][np.cumsum(sizes[order]) - sizes[order] < (known & held_out).sum()]
+    return tuple(np.flatnonzero(np.where(held_out, known, np.isin(units, taken))).tolist())
 
 
 def _sides(crops: LabelledCrops, held_out: Decisions) -> tuple[LabelledCrops, LabelledCrops]:

@@ -1,28 +1,35 @@
 """Puts an unfinished run's network and loss terms together."""
 
+import math
 from pathlib import Path
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from rich.progress import Progress
+from torch import Tensor
+from torch.nn import functional
 
 from dropnet.distillation.teacher import SoftTargets, Teacher, label_views
 from dropnet.distillation.term import DistillationTerm
 from dropnet.label_noise.correction import NoiseCorrection
 from dropnet.model_folder import ModelFolder
-from dropnet.runs.decoding import Decoded
-from dropnet.runs.negatives import NegativesTerm
+from dropnet.runs.inputs import Decoded
 from dropnet.runs.run_folder import CHECKPOINT_FILE, Run, targets_file
 from dropnet.runs.weights import load_model
 from dropnet.scoring.calibration import positive_rates
 from dropnet.train.checkpoint import restore_checkpoint
 from dropnet.train.distributed import ProcessGroup
 from dropnet.train.losses import make_criterion
-from dropnet.train.network import DropNet
+from dropnet.train.losses.base import Criterion
+from dropnet.train.network import DropNet, Outputs
+from dropnet.train.pictures import Pictures
 from dropnet.train.state import TrainingState
-from dropnet.train.terms import LabelTerm, LossTerm
+from dropnet.train.terms import Draw, LabelTerm, LossTerm
+from dropnet.train.views import framed
 
 _STATISTICS_CROPS = 256
+_CROPS_PER_NEGATIVE = 10  # in a batch
 
 
 def new_network(run: Run, folder: Path) -> DropNet:
@@ -98,3 +105,24 @@ def _initialise(run: Run, network: DropNet, labels: LabelTerm) -> None:
     if recipe.pretrained or recipe.start_from:
         network.adopt_statistics(pixels)
     network.fit_standardisation(pixels)
+
+
+class NegativesTerm(LossTerm):
+    """Outlier exposure for `is_crop`, the last output. The other terms' views are its positives."""
+
+    def __init__(self, criterion: Criterion, pictures: Pictures) -> None:
+        super().__init__()
+        self.pictures, self.log_odds, recipe = pictures, criterion.log_odds, criterion.recipe
+        self.distilled = recipe.distillation.batch_size if recipe.has_teacher else 0
+        # Few negatives go further when they are framed more freely than crops.
+        self.framing = replace(recipe.augmentation, zoom=0.25, reframe=0.4)
+
+    def draw(self, rows: Tensor) -> Draw:
+        count = math.ceil((len(rows) + self.distilled) / _CROPS_PER_NEGATIVE)
+        drawn = self.pictures.negatives.draw(count)
+        return Draw(framed(drawn, self.framing, self.pictures.size, self.pictures), drawn)
+
+    def forward(self, outputs: Outputs, own: slice, keys: Tensor) -> Tensor:
+        is_crop = self.log_odds(outputs.logits)[:, -1]
+        crops = torch.cat([is_crop[: own.start], is_crop[own.stop :]])
+        return functional.softplus(-crops).mean() + functional.softplus(is_crop[own]).mean()

@@ -13,10 +13,15 @@ from dropnet.model.spec import CROP_ATTRIBUTE
 from dropnet.model.thresholds import SCORE_DECIMALS
 from dropnet.model_folder import ModelFolder
 from dropnet.runs import run_folder
-from dropnet.runs.decoding import Decoded
-from dropnet.runs.inputs import Inputs, learned_before
-from dropnet.runs.run_folder import Outcome, Run, Samples, Thresholds
-from dropnet.runs.scored_labels import ScoredLabels, write_scored_labels
+from dropnet.runs.inputs import Decoded, Inputs, learned_before
+from dropnet.runs.run_folder import (
+    Outcome,
+    Run,
+    Samples,
+    ScoredLabels,
+    Thresholds,
+    write_scored_labels,
+)
 from dropnet.runs.weights import write_weights
 from dropnet.scoring.calibration import (
     Calibration,

@@ -1,25 +1,30 @@
-"""The files that a run trains and validates on."""
+"""The files that a run trains and validates on, and their decoding."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from rich.progress import Progress
 
-from dropnet.data import DataSet, LabelledCrops
+from dropnet.arrays import Crops, Floats, Indices, InputSize, Labels
+from dropnet.data import DataSet, LabelledCrops, cache
 from dropnet.data.fingerprints import Fingerprints, fingerprints
-from dropnet.data.split import training_and_validation
+from dropnet.data.split import concatenated, training_and_validation, with_origins
+from dropnet.data.unlabelled import Folders, find_pictures, flat, synthetic_negatives
 from dropnet.errors import DropnetError, unknown_name
-from dropnet.images.walk import ImageWalk
+from dropnet.label_noise.correction import Labelled
 from dropnet.model.spec import CROP_ATTRIBUTE, Subject
 from dropnet.model_folder import ModelFolder
-from dropnet.runs.run_folder import read_fingerprints
+from dropnet.runs.run_folder import SCRATCH_FOLDER, Run, read_fingerprints, read_run
+from dropnet.scoring.calibration import logit, positive_rates
 from dropnet.scoring.seen_crops import SeenCrops
+from dropnet.train.distributed import ProcessGroup
+from dropnet.train.pictures import CropStore, Pictures, Sampler
 from dropnet.train.recipe import Recipe
 
-MAX_NEGATIVES_OF_A_FOLDER = 8_000
-
-Folders = tuple[tuple[Path, ...], ...]  # the pictures of each folder
+_NEGATIVES_PER_HELD_OUT = 10
+_PRIOR_CROPS = 100  # A set of this size has its own priors shrunk halfway toward the overall ones.
 
 
 @dataclass(frozen=True)
@@ -30,13 +35,21 @@ class Inputs:
     unlabelled: Folders = ()  # crops for the teacher to label
     negatives: Folders = ()  # pictures that are no crop
     subject: Subject | None = None  # if the sets' readers agree on one
+    places: tuple[Path, ...] = ()  # of the sets
 
     def labelled(self) -> "Inputs":
         """Returns what a recipe's teacher trains on."""
-        return Inputs(self.training, self.validation, self.fingerprints)
+        return replace(self, unlabelled=(), negatives=(), subject=None)
 
-    def without_negatives(self) -> "Inputs":
-        return replace(self, negatives=())
+    def exchanging(self, rows: Sequence[int]) -> "Inputs":
+        """Moves these rows, counted as in `fingerprints`, between training and validation."""
+        crops = concatenated(self.training, self.validation)
+        held_out = np.arange(len(crops)) >= len(self.training)
+        held_out[list(rows)] ^= True
+        sides = np.flatnonzero(~held_out), np.flatnonzero(held_out)
+        training, validation = map(crops.take, sides)
+        hashes = self.fingerprints[np.concatenate(sides)]
+        return replace(self, training=training, validation=validation, fingerprints=hashes)
 
 
 def choose_inputs(
@@ -47,7 +60,7 @@ def choose_inputs(
 ) -> Inputs:
     """Splits the labelled sets, and finds the pictures in the other folders."""
     parts = training_and_validation(sets, recipe.validation_share, recipe.seed)
-    training, validation = (_with_origins(part, sets) for part in parts)
+    training, validation = (with_origins(part, sets) for part in parts)
     labelled = training.spelled_as(recipe.attributes).vocabulary.attributes
     if CROP_ATTRIBUTE in (recipe.attributes or labelled):
         raise DropnetError(f"The name {CROP_ATTRIBUTE} is taken: --others trains that output.")
@@ -58,22 +71,10 @@ def choose_inputs(
         training, validation = training.only(recipe.attributes), validation.only(recipe.attributes)
     subjects = {data.subject for data in sets if data.subject}
     subject = subjects.pop() if len(subjects) == 1 else None
-    hashes = fingerprints(training.paths + validation.paths)
-    inputs = Inputs(training, validation, hashes, subject=subject)
-    if not unlabelled and not negatives:
-        return inputs
-
-    # A labelled file is never unlabelled too, or the student would train on its validation crops.
-    crops = {path.resolve() for path in training.paths + validation.paths}
-    more_crops = tuple(_new_among(_images(folder), crops) for folder in unlabelled)
-    others = [_evenly(_images(folder), MAX_NEGATIVES_OF_A_FOLDER) for folder in negatives]
-    if crop := next((path for path in flat(others) if path.resolve() in crops), None):
-        raise DropnetError(
-            f"{crop} is given as a crop, and also under --others. Keep the pictures that are "
-            "no crop in a folder of their own."
-        )
-    distinct = tuple(_new_among(paths, crops) for paths in others)
-    return replace(inputs, unlabelled=more_crops, negatives=distinct)
+    paths = training.paths + validation.paths
+    others = find_pictures(unlabelled, negatives, paths)
+    places = tuple(data.path for data in sets if data.path)
+    return Inputs(training, validation, fingerprints(paths), *others, subject, places)
 
 
 def learned_before(recipe: Recipe) -> Fingerprints:
@@ -86,33 +87,82 @@ def learned_before(recipe: Recipe) -> Fingerprints:
     return seen
 
 
-def flat(folders: Sequence[Sequence[Path]]) -> list[Path]:
-    return [path for paths in folders for path in paths]
+@dataclass(frozen=True)
+class Decoded:
+    pictures: Pictures
+    training: Labelled
+    validation: Labelled
+    validation_crops: Crops
+    validation_negatives: Crops  # for the parity checks of `is_crop`
 
 
-def _with_origins(crops: LabelledCrops, sets: Sequence[DataSet]) -> LabelledCrops:
-    numbers = {
-        path: number
-        for number, data in enumerate(sets)
-        for part in filter(None, (data.train, data.validation))
-        for path in part.paths
-    }
-    return replace(crops, origins=np.array([numbers[path] for path in crops.paths], np.intp))
+def decode(
+    run: Run, inputs: Inputs, folder: Path, group: ProcessGroup, progress: Progress
+) -> Decoded:
+    recipe, training, scratch = run.recipe, inputs.training, folder / SCRATCH_FOLDER
+    all_negatives = inputs.negatives if run.learns_is_crop else ()
+    held_out = flat(all_negatives)[1::_NEGATIVES_PER_HELD_OUT]
+    apart = set(held_out)
+    negatives = [[path for path in paths if path not in apart] for paths in all_negatives]
+
+    def cached(paths: list[Path], size: InputSize, name: str) -> Crops:
+        (scratch / name).mkdir(parents=True, exist_ok=True)
+        return cache.cached_crops(paths, size, scratch / name, progress, trim=recipe.trim_padding)
+
+    size = _largest_size(recipe)
+    with group.main_first():
+        if photos := flat(negatives):
+            drawn = synthetic_negatives(photos, training.paths, size, scratch / "synthetic")
+            negatives.append(list(drawn))
+        paths = [*training.paths, *flat(inputs.unlabelled), *flat(negatives)]
+        store = CropStore(cached(paths, size, "training"), group.device)
+        unseen = cached(inputs.validation.paths + held_out, run.input_size, "validation")
+
+    weights = sampling_weights(recipe, training.people(), _sets(training))
+    samplers = [Sampler(0, weights, group.device)]
+    for folders in (inputs.unlabelled, negatives):
+        sets = np.repeat(np.arange(len(folders)), np.array([*map(len, folders)], np.intp))
+        weights = sampling_weights(recipe, np.arange(len(sets)), sets)
+        samplers.append(Sampler(sum(map(len, samplers)), weights, group.device))
+
+    parts = training, inputs.validation
+    labels = [part.labels_for(run.vocabulary.attributes) for part in parts]
+    set_count = 1 + max(_sets(part).max() for part in parts)
+    by_set = _logit_adjustments(labels[0], _sets(training), set_count, recipe.loss.set_priors)
+    seen, validating = (
+        Labelled(own, part.people(), by_set[_sets(part)])
+        for part, own in zip(parts, labels, strict=True)
+    )
+    pictures, count = Pictures(store, run.input_size, *samplers), len(inputs.validation)
+    return Decoded(pictures, seen, validating, unseen[:count], unseen[count:])
 
 
-def _images(folder: Path) -> list[Path]:
-    if not (paths := [Path(name) for name in ImageWalk([folder])]):
-        raise DropnetError(f"{folder} holds no image.")
-    return paths
+def sampling_weights(recipe: Recipe, people: Indices, sets: Indices) -> Floats:
+    """Weighs crops so that neither a person with many crops nor a large set fills the batches."""
+    weights = np.bincount(people)[people] ** -float(recipe.by_person)
+    balanced: Floats = weights * np.bincount(sets, weights)[sets] ** -float(recipe.by_set)
+    return balanced
 
 
-def _new_among(paths: Sequence[Path], known: set[Path]) -> tuple[Path, ...]:
-    """Returns the files that are not yet known, and adds them to `known`."""
-    new = {real: path for path in paths if (real := path.resolve()) not in known}
-    known.update(new)
-    return tuple(new.values())
+def _logit_adjustments(labels: Labels, sets: Indices, count: int, strength: float) -> Floats:
+    """Returns [sets, A]: how far each data set's prior log odds lie from the overall ones.
+
+    If one set was filmed in summer and another in winter, the background tells the sleeves. Adding
+    these to the logits in training leaves the network only what it can see on the person.
+    """
+    overall, by_set = positive_rates(labels), []
+    for own in (labels[sets == number] for number in range(count)):
+        positives = np.nansum(own, axis=0) + _PRIOR_CROPS * overall
+        by_set.append(logit(positives / ((~np.isnan(own)).sum(axis=0) + _PRIOR_CROPS)))
+    return np.asarray(strength * (np.array(by_set) - logit(overall)), np.float32)
 
 
-def _evenly(paths: list[Path], most: int) -> list[Path]:
-    count = min(len(paths), most)
-    return [paths[step * len(paths) // count] for step in range(count)]
+def _largest_size(recipe: Recipe) -> InputSize:
+    """Views are rendered from the larger of two sizes, so that a teacher sees all detail."""
+    teacher = read_run(Path(recipe.teacher_run)).recipe if recipe.teacher_run else recipe.teacher
+    sizes = [each.input_size for each in (recipe, teacher) if each and each.input_size]
+    return max(sizes, key=lambda size: size.height * size.width)
+
+
+def _sets(crops: LabelledCrops) -> Indices:
+    return np.zeros(len(crops), np.intp) if crops.origins is None else crops.origins

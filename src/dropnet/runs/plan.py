@@ -1,21 +1,24 @@
 """Works out what a run is to be: its full recipe, outputs, provenance and a digest of its data."""
 
-import hashlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 from msgspec.structs import fields, replace
 
 from dropnet import __version__
 from dropnet.data import LabelledCrops, cache
 from dropnet.data.fingerprints import fingerprints
 from dropnet.data.labelled import vocabulary_of
+from dropnet.data.split import rows_to_exchange
+from dropnet.data.unlabelled import flat
 from dropnet.errors import DropnetError, unknown_name
-from dropnet.files import sha256
+from dropnet.files import path_text, sha256
+from dropnet.model.groups import new_colours, widened_groups
 from dropnet.model.spec import CROP_ATTRIBUTE, Mark, ModelSpec, Provenance, Vocabulary
 from dropnet.model_folder import ModelFolder
-from dropnet.runs.inputs import Inputs, flat
+from dropnet.runs.inputs import Inputs, learned_before
 from dropnet.runs.migration import FORMAT_VERSION
 from dropnet.runs.run_folder import Run, read_finished_run
 from dropnet.train.recipe import Recipe
@@ -39,10 +42,9 @@ def plan(recipe: Recipe, inputs: Inputs) -> Run:
             if name not in vocabulary.attributes:
                 raise unknown_name(f"attribute for {key}", name, vocabulary.attributes)
 
-    digest = hashlib.sha256()
-    for part in (training, inputs.validation):
-        digest.update(_names(part.paths) + part.labels.tobytes())
-    digest.update(_names(unlabelled))
+    parts = training, inputs.validation
+    exchanged = rows_to_exchange(*parts, np.isin(inputs.fingerprints, learned_before(recipe)))
+    labels = b"".join(_names(part.paths) + part.labels.tobytes() for part in parts)
     images = inputs.fingerprints.tobytes() + fingerprints(unlabelled + negatives).tobytes()
     assert recipe.input_size
     return Run(
@@ -50,12 +52,13 @@ def plan(recipe: Recipe, inputs: Inputs) -> Run:
         recipe,
         vocabulary,
         recipe.input_size,
-        _provenance(recipe, inputs),
-        digest.hexdigest(),
+        _provenance(recipe, inputs.exchanging(exchanged)),
+        sha256(labels + _names(unlabelled)),
         label_sources=training.sources,
-        others_sha256=sha256(_names(negatives)) if negatives else "",
         images_sha256=sha256(images),
         inherited=inherited,
+        exchanged_rows=exchanged,
+        data_paths=tuple(path_text(path.absolute()) for path in inputs.places),
     )
 
 
@@ -69,10 +72,8 @@ def differences(earlier: Run, run: Run) -> list[str]:
     ]
     if earlier.data_sha256 != run.data_sha256 or set(earlier.labelled) != set(run.labelled):
         found.append("data")
-    elif earlier.others_sha256 != run.others_sha256:
-        found.append("negative pictures")
     elif earlier.images_sha256 != run.images_sha256:
-        found.append("the content of its images")
+        found.append("the content of its images, or its negative pictures")
     return found
 
 
@@ -98,13 +99,10 @@ def _outputs(
     new = inputs.training.spelled_as(old).vocabulary
     names = [name for name in dict.fromkeys((*old, *new.attributes)) if name != CROP_ATTRIBUTE]
     names += [CROP_ATTRIBUTE] if inputs.negatives or CROP_ATTRIBUTE in old else []
-    groups = dict(kept.groups) if kept else {}
-    for group, members in new.groups.items():
-        groups[group] = (*groups.get(group, ()), *members)
+    groups = widened_groups(kept, new) if kept else new.groups
     learned = {*new.attributes, *([CROP_ATTRIBUTE] if inputs.negatives else [])}
-    inherited = (
-        {name: kept.marks.get(name, ()) for name in old if name not in learned} if kept else {}
-    )
+    marks = kept.marks if kept else {}
+    inherited = {name: marks.get(name, ()) for name in old if name not in learned}
     return vocabulary_of(names, groups), inherited
 
 
@@ -120,6 +118,8 @@ def _completed(
         def joined(own: Sequence[str], theirs: Sequence[str]) -> tuple[str, ...]:
             return tuple(dict.fromkeys([*own, *(name for name in theirs if name in names)]))
 
+        colours = new_colours(spec, training.spelled_as(spec.attributes).vocabulary)
+        floors = {name: least for name, least in spec.min_thresholds.items() if name in names}
         recipe = replace(
             recipe,
             backbone=spec.provenance.backbone,
@@ -127,7 +127,9 @@ def _completed(
             trim_padding=recipe.trim_padding or spec.trim_padding,
             subject=recipe.subject or spec.subject,
             subjective=joined(recipe.subjective, spec.marked("subjective")),
-            needs_colour=joined(recipe.needs_colour, spec.needs_colour),
+            needs_colour=joined(recipe.needs_colour, spec.needs_colour + colours),
+            equal_error_rate=joined(recipe.equal_error_rate, spec.equal_error_rate),
+            min_thresholds=floors | recipe.min_thresholds,
         )
     size = recipe.input_size or cache.default_input_size(training.paths)
     share = recipe.optimiser.backbone_share or (_INHERITING_SHARE if inherits else 1)
@@ -146,13 +148,11 @@ def _completed(
 def _provenance(recipe: Recipe, inputs: Inputs) -> Provenance:
     """The data, credits and terms of a teacher and of a starting model carry over."""
     data, source = [*inputs.training.sources, *recipe.credits], None
-    if recipe.teacher or recipe.teacher_run:
-        source = (
-            _provenance(recipe.teacher, inputs)
-            if recipe.teacher
-            else read_finished_run(Path(recipe.teacher_run)).provenance
-        )
-        data += source.data
+    if recipe.teacher:
+        source = _provenance(recipe.teacher, inputs)
+    elif recipe.teacher_run:
+        source = read_finished_run(Path(recipe.teacher_run)).provenance
+    data += source.data if source else ()
     start = ModelFolder.open(recipe.start_from) if recipe.start_from else None
     return Provenance(
         data=tuple(dict.fromkeys([*data, *(start.spec.sources(start.name) if start else ())])),

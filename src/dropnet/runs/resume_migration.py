@@ -43,14 +43,17 @@ _FORMAT_2_KEYS = {
 
 def plan_like(earlier: Run, recipe: Recipe, inputs: Inputs) -> Run:
     """Plans a run as the format of `earlier` did, so that the two compare."""
+    if earlier.first_format == FORMAT_VERSION:
+        return plan(recipe, inputs)
     given = with_defaults_of(earlier.first_format, recipe, earlier.input_size)
-    if earlier.first_format > 1:
-        return plan(given, inputs)
-    # Format 1 kept no old attributes, had no `is_crop`, and did not hash the images.
+    if earlier.first_format == 2:  # It took no rules for thresholds from a starting model.
+        run = plan(given, inputs)
+        rules = {key: getattr(given, key) for key in ("equal_error_rate", "min_thresholds")}
+        return replace(run, recipe=replace(run.recipe, **rules))
+    # Format 1 took only its weights from a starting model, and did not hash the images.
     backbone = earlier.recipe.backbone if given.start_from else given.backbone
-    run = plan(replace(given, start_from="", backbone=backbone), inputs.without_negatives())
-    recipe = replace(run.recipe, start_from=given.start_from)
-    return replace(run, recipe=recipe, others_sha256=earlier.others_sha256, images_sha256="")
+    run = plan(replace(given, start_from="", backbone=backbone), inputs)
+    return replace(run, recipe=replace(run.recipe, start_from=given.start_from), images_sha256="")
 
 
 def migrate_unfinished(folder: Path, run: Run, inputs: Inputs) -> None:

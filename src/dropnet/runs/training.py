@@ -1,12 +1,16 @@
 """`dropnet train`: from a recipe and data to a finished run folder."""
 
+import os
 import shutil
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 
+import torch
 from rich.progress import Progress
+from torch import distributed
 
 from dropnet.distillation.teacher import Teacher
 from dropnet.errors import DropnetError
@@ -14,9 +18,8 @@ from dropnet.files import exclusive, sha256
 from dropnet.model.spec import document_bytes
 from dropnet.runs import run_folder
 from dropnet.runs.assembly import assemble, new_network
-from dropnet.runs.decoding import decode
 from dropnet.runs.finish import finish
-from dropnet.runs.inputs import Inputs
+from dropnet.runs.inputs import Inputs, decode
 from dropnet.runs.plan import differences, plan, with_descriptions
 from dropnet.runs.resume_migration import migrate_unfinished, plan_like
 from dropnet.runs.run_folder import CHECKPOINT_FILE, RUN_FILE, SCRATCH_FOLDER, TEACHER_FOLDER, Run
@@ -25,6 +28,26 @@ from dropnet.scoring.metrics import has_both_classes
 from dropnet.train.distributed import ProcessGroup
 from dropnet.train.loop import fit
 from dropnet.train.recipe import Recipe
+
+_TIMEOUT = timedelta(hours=24)  # The others wait while the main process decodes every image.
+
+
+@contextmanager
+def process_group() -> Iterator[ProcessGroup]:
+    """Chooses the device, and joins the other processes if torchrun started this one."""
+    place = int(os.environ.get("LOCAL_RANK", 0))
+    device = torch.device("cuda", place) if torch.cuda.is_available() else torch.device("cpu")
+    if device.type == "cuda":
+        if place >= torch.cuda.device_count():
+            raise DropnetError("There are more processes than GPUs. Lower --nproc-per-node.")
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark = True
+    if not distributed.is_available() or not distributed.is_torchelastic_launched():
+        yield ProcessGroup(device)
+        return
+    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_TIMEOUT)
+    yield ProcessGroup(device, distributed.get_rank(), distributed.get_world_size())
+    distributed.destroy_process_group()
 
 
 @dataclass(frozen=True)
@@ -49,7 +72,7 @@ class Trainer:
             if run.outcome:
                 self.progress.console.print(f"{folder} is already trained.")
             else:
-                self._run_to_the_end(run, inputs, folder)
+                self._run_to_the_end(run, _unseen_validation(run, inputs, self.progress), folder)
             with self.group.main_first():
                 if self.group.is_main:
                     shutil.rmtree(folder / SCRATCH_FOLDER, ignore_errors=True)
@@ -90,6 +113,11 @@ class Trainer:
         attributes = taught.vocabulary.attributes
         if not set(attributes) & set(run.vocabulary.attributes):
             raise DropnetError(f"The teacher in {source} knows none of this run's attributes.")
+        if taught.recipe.augmentation.mirror and not run.recipe.augmentation.mirror:
+            raise DropnetError(
+                f"The teacher in {source} learned from mirrored crops, so it cannot tell left from "
+                "right. Set mirror alike in both recipes."
+            )
         network = read_network(source, taught).to(self.group.device)
         return Teacher.of_network(network, taught.recipe, attributes, taught.outcome.calibration)
 
@@ -104,25 +132,38 @@ def _check_inputs(recipe: Recipe, inputs: Inputs, processes: int) -> None:
         raise DropnetError("No attribute has both positive and negative training labels.")
 
 
+def _unseen_validation(run: Run, inputs: Inputs, progress: Progress) -> Inputs:
+    """Verdicts on crops that trained the teacher or the starting model would be too good."""
+    if not run.exchanged_rows:
+        return inputs
+    source, inputs = "the teacher or the starting model", inputs.exchanging(run.exchanged_rows)
+    if not (count := len(inputs.validation)):
+        raise DropnetError(f"All of these people trained {source}. Add others, to validate on.")
+    progress.console.print(f"Validating on {count:,} crops of people who did not train {source}.")
+    return inputs
+
+
 def _record_run(folder: Path, recipe: Recipe, inputs: Inputs) -> None:
     """Writes run.json. An earlier run is continued, or replaced if it has not begun to train."""
-    if (folder / RUN_FILE).exists():
-        earlier = run_folder.read_run(folder)
+    earlier = run_folder.read_run(folder) if (folder / RUN_FILE).exists() else None
+    has_trained = earlier and (earlier.outcome or (folder / CHECKPOINT_FILE).exists())
+    if earlier and (has_trained or (folder / TEACHER_FOLDER).exists()):
         planned = plan_like(earlier, recipe, inputs)
         if not (differing := differences(earlier, planned)):
             run = with_descriptions(earlier, planned.recipe)
-            if not earlier.outcome:
+            if not run.outcome:
                 migrate_unfinished(folder, run, inputs)
-            if run != earlier or not earlier.outcome:
+            if run != earlier or not run.outcome:
                 run_folder.write_run(folder, run)
             return
-        if earlier.outcome or (folder / CHECKPOINT_FILE).exists():
+        if has_trained:
             raise DropnetError(
                 f"{folder} holds a run that differs in: {', '.join(differing)}. "
                 "Repeat its command to resume it, or choose another --out."
             )
-    shutil.rmtree(folder / SCRATCH_FOLDER, ignore_errors=True)
-    run_folder.write_run(folder, plan(recipe, inputs))
+    if (run := plan(recipe, inputs)) != earlier:
+        shutil.rmtree(folder / SCRATCH_FOLDER, ignore_errors=True)
+        run_folder.write_run(folder, run)
 
 
 def _teacher_folder(student: Path, recipe: Recipe, inputs: Inputs) -> Path:

@@ -1,17 +1,11 @@
 """The processes that train: one, or the DDP group that torchrun starts."""
 
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import timedelta
 
 import torch
 from torch import Tensor, distributed, nn
-
-from dropnet.errors import DropnetError
-
-_TIMEOUT = timedelta(hours=24)  # The others wait while the main process decodes every image.
 
 
 @dataclass(frozen=True)
@@ -57,20 +51,3 @@ class ProcessGroup:
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors if self.size > 1 else ():
             distributed.broadcast(tensor, src=0)
-
-
-@contextmanager
-def process_group() -> Iterator[ProcessGroup]:
-    place = int(os.environ.get("LOCAL_RANK", 0))
-    device = torch.device("cuda", place) if torch.cuda.is_available() else torch.device("cpu")
-    if device.type == "cuda":
-        if place >= torch.cuda.device_count():
-            raise DropnetError("There are more processes than GPUs. Lower --nproc-per-node.")
-        torch.cuda.set_device(device)
-        torch.backends.cudnn.benchmark = True
-    if not distributed.is_available() or not distributed.is_torchelastic_launched():
-        yield ProcessGroup(device)
-        return
-    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_TIMEOUT)
-    yield ProcessGroup(device, distributed.get_rank(), distributed.get_world_size())
-    distributed.destroy_process_group()

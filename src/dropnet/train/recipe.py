@@ -31,7 +31,7 @@ LossName = Literal[
 
 
 class _Section(Struct, frozen=True, forbid_unknown_fields=True):
-    pass
+    """A table of the TOML file."""
 
 
 class Loss(_Section, frozen=True):

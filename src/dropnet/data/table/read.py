@@ -49,7 +49,12 @@ def read_grid(path: Path, grid: Grid, folders: Sequence[Path]) -> DataSet:
         crops.take(np.flatnonzero(kept & (np.array(parts) == part))) if part in parts else None
         for part in ("training", "validation", "test")
     )
-    return DataSet(training or crops.take(np.arange(0)), validation, test, missing, tuple(notes))
+    used = {column.title for column, _ in learned}
+    unused = {
+        c.title: dict(zip(paths, c.cells, strict=True)) for c in labelling if c.title not in used
+    }
+    training = training or crops.take(np.arange(0))
+    return DataSet(training, validation, test, missing, tuple(notes), unused=unused)
 
 
 def _crops(

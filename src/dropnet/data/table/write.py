@@ -1,15 +1,18 @@
 """Writes labelled crops as a label table that reads back the same."""
 
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 
-from dropnet.arrays import Decisions
 from dropnet.data.labelled import LabelledCrops
 from dropnet.data.table import headings
 from dropnet.data.table.grid import credit_row
 from dropnet.formats.tables import as_text
 
 
-def table_rows(crops: LabelledCrops, held_out: Decisions | None = None) -> list[list[str]]:
+def table_rows(
+    crops: LabelledCrops, others: Mapping[str, Sequence[str]] | None = None
+) -> list[list[str]]:
     """Returns the cells of a table, to be saved as a UTF-8 CSV file with the usual quoting.
 
         # data,     Market-1501, its credit, its terms      (a row for each source)
@@ -18,7 +21,7 @@ def table_rows(crops: LabelledCrops, held_out: Decisions | None = None) -> list[
 
     The last `len(crops)` rows are the crops, in order, and the last cells of each are its labels,
     in the attributes' order: "1", "0", or "" for unknown. Any label may be changed on its own.
-    `held_out` is true for each validation crop, and without it there is no split column. No cell
+    `others` are further columns by heading, such as `split`, which stand before the labels. No cell
     starts a formula. `read_data_set` gives back the attributes, groups, labels, identities,
     absolute paths, split and sources.
     """
@@ -26,9 +29,8 @@ def table_rows(crops: LabelledCrops, held_out: Decisions | None = None) -> list[
     columns = {
         "image": [str(path.absolute()) for path in crops.paths],
         "identity": crops.identities,
+        **(others or {}),
     }
-    if held_out is not None:
-        columns["split"] = ["val" if held else "train" for held in held_out]
     for name, labels in zip(crops.vocabulary.attributes, crops.labels.T, strict=True):
         unknown = np.isnan(labels)
         heading = headings.spell(name, groups.get(name, ""), forced=bool(unknown.all()))

@@ -4,11 +4,12 @@ from rich.progress import Progress
 
 from dropnet.arrays import Indices
 from dropnet.data import LabelledCrops
-from dropnet.data.table.write import table_rows
 from dropnet.files import sha256
+from dropnet.reports.audit.corrected_table import Table
+from dropnet.reports.audit.estimates import disputed, noise_summary, suspects, too_early
 from dropnet.reports.offline_page import render_page
 from dropnet.reports.review import MOST_THUMBNAILS, csv_line, page_data
-from dropnet.runs.scored_labels import ScoredLabels
+from dropnet.runs.run_folder import ScoredLabels
 
 MOST_CROPS = 500_000
 MOST_LABELS = 20_000_000
@@ -31,28 +32,36 @@ def past_the_limits(scored: ScoredLabels, shown: Indices) -> str:
 
 
 def review_page(
-    name: str, crops: LabelledCrops, scored: ScoredLabels, shown: Indices, progress: Progress
+    name: str,
+    crops: LabelledCrops,
+    scored: ScoredLabels,
+    table: Table,
+    shown: Indices,
+    progress: Progress,
 ) -> bytes:
     """Renders the page. shown: [S, 2], the rows and columns of the labels to review."""
-    suspects = scored.suspects
+    likely, early = suspects(scored), too_early(scored)
     cards = [
         {
             "row": row,
             "column": column,
             "proposed": 1 - int(scored.labels[row, column]),
             "probability": round(float(scored.doubts[row, column]), 2),
-            "likely": bool(suspects[row, column]),
+            "likely": bool(likely[row, column]) or (None if early else False),  # None: open
         }
         for row, column in shown.tolist()
     ]
     pictured = {row: crops.paths[row] for row in sorted(set(shown[:, 0].tolist()))}
     review = page_data(_fingerprint(crops), crops.vocabulary, cards, pictured, progress)
-    review["table"] = {
-        "lines": [csv_line(cells) for cells in table_rows(crops, scored.held_out)],
-        "crops": len(crops),
-    }
-    counts = {"total": int(scored.disputed.sum()), "likely": int(suspects.sum())}
-    return render_page("reports/audit/review.html", name=name, review=review, **counts)
+    review["table"] = {"lines": [*map(csv_line, table.rows)], "crops": table.crops}
+    return render_page(
+        "reports/audit/review.html",
+        name=name,
+        review=review,
+        total=int(disputed(scored).sum()),
+        likely=int(likely.sum()),
+        too_early=noise_summary(scored) if early else "",
+    )
 
 
 def _fingerprint(crops: LabelledCrops) -> str:

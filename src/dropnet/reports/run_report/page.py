@@ -12,11 +12,10 @@ from dropnet.data.labelled import vocabulary_of
 from dropnet.files import write_atomically
 from dropnet.model.spec import CROP_ATTRIBUTE
 from dropnet.model.thresholds import DecisionRule, rules_by_set
-from dropnet.reports.audit.estimates import NOISE_TITLES, noise_by_attribute, overall_noise
+from dropnet.reports.audit.estimates import NOISE_TITLES, noise_estimates, noise_summary
 from dropnet.reports.offline_page import render_page, thumbnail
 from dropnet.reports.run_report.charts import Bar, Curve, histogram
-from dropnet.runs.run_folder import Outcome, Run
-from dropnet.runs.scored_labels import ScoredLabels, read_scored_labels
+from dropnet.runs.run_folder import Outcome, Run, ScoredLabels, read_scored_labels
 from dropnet.scoring.evaluation import evaluate
 from dropnet.scoring.metrics import METRIC_TITLES, percent_text
 from dropnet.scoring.verdicts import VERDICT_RULE, Verdict, verdict_lines, verdicts
@@ -49,6 +48,7 @@ def write_report(folder: Path, run: Run) -> str:
     history, attributes, scored = run.outcome.history, run.labelled, read_scored_labels(folder, run)
     rules = rules_by_set(vocabulary_of(attributes, run.vocabulary.groups), run.outcome.thresholds)
     found = _verdicts(attributes, scored, rules)
+    noise = noise_summary(scored)
     page = render_page(
         "reports/run_report/report.html",
         name=folder.resolve().name,
@@ -63,11 +63,11 @@ def write_report(folder: Path, run: Run) -> str:
         validation_loss=Curve.of([epoch.validation_loss for epoch in history]),
         drop_rate=Curve.of([100 * epoch.dropped_share for epoch in history], from_zero=True),
         titles=["Validation positives", *METRIC_TITLES.values(), *NOISE_TITLES],
+        noise=noise,
         figures=_figures(scored, rules),
         pictures=_pictures(run, scored),
     )
     write_atomically(folder / REPORT_FILE, page)
-    noise = f"An estimated {np.nanmean(scored.doubts):.1%} of all labels are wrong."
     last = f"Kept epoch {run.outcome.kept_epoch}. {noise} See {folder / REPORT_FILE}"
     return "\n".join([*verdict_lines(found), *_notes(run, run.outcome), last])
 
@@ -105,7 +105,7 @@ def _figures(scored: ScoredLabels, rules: Mapping[str, DecisionRule]) -> list[li
     rows = zip(
         [*found.positives.values(), sum(found.positives.values())],
         [*found.by_attribute.values(), found.means],
-        [*noise_by_attribute(scored), overall_noise(scored)],
+        noise_estimates(scored),
         strict=True,
     )
     return [

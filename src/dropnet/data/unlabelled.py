@@ -1,50 +1,63 @@
-"""Outlier exposure: negative pictures, which are no crop, train the output `is_crop`."""
+"""Pictures without labels: crops for a teacher to label, and negatives, which are no crop."""
 
-import math
 import string
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import cv2
 import numpy as np
-import torch
-from msgspec.structs import replace
 from numpy.random import Generator
-from torch import Tensor
-from torch.nn import functional
 
 from dropnet.arrays import InputSize, Pixels
+from dropnet.errors import DropnetError
 from dropnet.files import write_atomically
 from dropnet.images import load_crop
-from dropnet.train.losses.base import Criterion
-from dropnet.train.network import Outputs
-from dropnet.train.pictures import Pictures
-from dropnet.train.terms import Draw, LossTerm
-from dropnet.train.views import framed
+from dropnet.images.walk import ImageWalk
 
-_CROPS_PER_NEGATIVE = 10  # in a batch
+MAX_NEGATIVES_OF_A_FOLDER = 8_000
 _PHOTOS_PER_SYNTHETIC = 8
 
+Folders = tuple[tuple[Path, ...], ...]  # the pictures of each folder
 
-class NegativesTerm(LossTerm):
-    """Balanced cross-entropy on the last output. The other terms' views are its positives."""
 
-    def __init__(self, criterion: Criterion, pictures: Pictures) -> None:
-        super().__init__()
-        self.pictures, self.log_odds, recipe = pictures, criterion.log_odds, criterion.recipe
-        self.distilled = recipe.distillation.batch_size if recipe.has_teacher else 0
-        # Few negatives go further when they are framed more freely than crops.
-        self.framing = replace(recipe.augmentation, zoom=0.25, reframe=0.4)
+def find_pictures(
+    unlabelled: Sequence[Path], negatives: Sequence[Path], labelled: Sequence[Path]
+) -> tuple[Folders, Folders]:
+    """Returns the pictures in both kinds of folder, each file once."""
+    if not unlabelled and not negatives:
+        return (), ()
+    # A labelled file is never unlabelled too, or the student would train on its validation crops.
+    crops = {path.resolve() for path in labelled}
+    more_crops = tuple(_new_among(_images(folder), crops) for folder in unlabelled)
+    others = [_evenly(_images(folder), MAX_NEGATIVES_OF_A_FOLDER) for folder in negatives]
+    if crop := next((path for path in flat(others) if path.resolve() in crops), None):
+        raise DropnetError(
+            f"{crop} is given as a crop, and also under --others. Keep the pictures that are "
+            "no crop in a folder of their own."
+        )
+    return more_crops, tuple(_new_among(paths, crops) for paths in others)
 
-    def draw(self, rows: Tensor) -> Draw:
-        count = math.ceil((len(rows) + self.distilled) / _CROPS_PER_NEGATIVE)
-        drawn = self.pictures.negatives.draw(count)
-        return Draw(framed(drawn, self.framing, self.pictures.size, self.pictures), drawn)
 
-    def forward(self, outputs: Outputs, own: slice, keys: Tensor) -> Tensor:
-        is_crop = self.log_odds(outputs.logits)[:, -1]
-        crops = torch.cat([is_crop[: own.start], is_crop[own.stop :]])
-        return functional.softplus(-crops).mean() + functional.softplus(is_crop[own]).mean()
+def flat(folders: Sequence[Sequence[Path]]) -> list[Path]:
+    return [path for paths in folders for path in paths]
+
+
+def _images(folder: Path) -> list[Path]:
+    if not (paths := [Path(name) for name in ImageWalk([folder])]):
+        raise DropnetError(f"{folder} holds no image.")
+    return paths
+
+
+def _new_among(paths: Sequence[Path], known: set[Path]) -> tuple[Path, ...]:
+    """Returns the files that are not yet known, and adds them to `known`."""
+    new = {real: path for path in paths if (real := path.resolve()) not in known}
+    known.update(new)
+    return tuple(new.values())
+
+
+def _evenly(paths: list[Path], most: int) -> list[Path]:
+    count = min(len(paths), most)
+    return [paths[step * len(paths) // count] for step in range(count)]
 
 
 def synthetic_negatives(

@@ -16,11 +16,17 @@ from dropnet.errors import DropnetError
 from dropnet.files import path_text, write_atomically
 from dropnet.formats.image_search import AmbiguousName, find_images
 from dropnet.formats.tables import as_text
-from dropnet.reports.audit.estimates import Noise, noise_by_attribute, overall_noise
+from dropnet.reports.audit.corrected_table import corrected_table, read_sets
+from dropnet.reports.audit.estimates import (
+    Noise,
+    disputed,
+    noise_estimates,
+    noise_summary,
+    too_early,
+)
 from dropnet.reports.audit.review import past_the_limits, review_page
 from dropnet.reports.offline_page import is_generated
-from dropnet.runs.run_folder import read_finished_run
-from dropnet.runs.scored_labels import ScoredLabels, read_scored_labels
+from dropnet.runs.run_folder import ScoredLabels, read_finished_run, read_scored_labels
 
 SUSPECTS_FILE = "suspects.csv"
 REVIEW_FILE = "review.html"
@@ -32,31 +38,43 @@ _HEADER = ("image", "identity", "split", "attribute", "given", "proposed", "doub
 class Audit:
     by_attribute: dict[str, Noise]
     overall: Noise
+    summary: str
+    too_early: bool
     disputed: int
     missing: list[Path]  # images that are no longer there
+    whole_table: bool  # whether the corrected table also holds what training left unused
 
 
 def audit(folder: Path, out: Path, data: Sequence[Path], limit: int, progress: Progress) -> Audit:
     """Writes the list, and a page with its first `limit` labels. `data` is where the data moved."""
-    crops, scored = _read_labels(folder)
+    run = read_finished_run(folder)
+    scored = read_scored_labels(folder, run)
+    vocabulary = vocabulary_of(run.labelled, run.vocabulary.groups)
+    crops = LabelledCrops(
+        vocabulary, scored.paths, scored.labels, scored.identities, run.label_sources
+    )
     for place in data:
         crops = replace(crops, paths=relocate(crops.paths, place))
     missing = [path for path in crops.paths if not path.is_file()]
     if len(missing) == len(crops):
         raise DropnetError(f"The run's images are gone, such as {missing[0]}. {MOVED_ADVICE}")
 
-    disputed = scored.disputed
-    ranked = np.argwhere(disputed)[np.argsort(-scored.doubts[disputed], kind="stable")]
+    listed = disputed(scored)
+    ranked = np.argwhere(listed)[np.argsort(-scored.doubts[listed], kind="stable")]
     listing = _suspects_csv(crops, scored, ranked)
     _check_nothing_is_lost(out, listing)
     out.mkdir(parents=True, exist_ok=True)
     write_atomically(out / SUSPECTS_FILE, listing)
     if reason := past_the_limits(scored, ranked[:limit]):
         raise DropnetError(f"Wrote {out / SUSPECTS_FILE}, but no page. {reason}")
-    page = review_page(folder.resolve().name, crops, scored, ranked[:limit], progress)
+    sets = read_sets(crops, [*map(Path, run.data_paths)], data)
+    table = corrected_table(crops, scored.held_out, sets)
+    page = review_page(folder.resolve().name, crops, scored, table, ranked[:limit], progress)
     write_atomically(out / REVIEW_FILE, page)
-    by_attribute = zip(crops.vocabulary.attributes, noise_by_attribute(scored), strict=True)
-    return Audit(dict(by_attribute), overall_noise(scored), len(ranked), missing)
+    *each, overall = noise_estimates(scored)
+    by_attribute = dict(zip(run.labelled, each, strict=True))
+    summary, whole = noise_summary(scored), len(sets) >= max(len(run.data_paths), 1)
+    return Audit(by_attribute, overall, summary, too_early(scored), len(ranked), missing, whole)
 
 
 def relocate(paths: Sequence[Path], place: Path) -> list[Path]:
@@ -79,15 +97,6 @@ def relocate(paths: Sequence[Path], place: Path) -> list[Path]:
         )
     moved = dict(zip(lost, found, strict=True))
     return [moved.get(path) or path for path in paths]
-
-
-def _read_labels(folder: Path) -> tuple[LabelledCrops, ScoredLabels]:
-    run = read_finished_run(folder)
-    scored = read_scored_labels(folder, run)
-    vocabulary = vocabulary_of(run.labelled, run.vocabulary.groups)
-    sources = run.label_sources
-    crops = LabelledCrops(vocabulary, scored.paths, scored.labels, scored.identities, sources)
-    return crops, scored
 
 
 def _suspects_csv(crops: LabelledCrops, scored: ScoredLabels, ranked: Indices) -> bytes:
