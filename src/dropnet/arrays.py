@@ -1,6 +1,6 @@
 """The arrays that cross functions. N counts crops, and A attributes."""
 
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 from msgspec import Meta, Struct
@@ -15,6 +15,13 @@ Labels: TypeAlias = NDArray[np.float32]  # [N, A]: 1, 0, or NaN for unknown
 Decisions: TypeAlias = NDArray[np.bool_]  # [N, A]
 Indices: TypeAlias = NDArray[np.intp]
 Side = Annotated[int, Meta(ge=16, le=1024)]
+
+
+class Rows(Protocol):
+    """An array, or a file that stands in for one which is too large for memory."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, rows: slice | Indices, /) -> NDArray[Any]: ...
 
 
 class InputSize(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):

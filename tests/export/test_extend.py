@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -104,6 +105,19 @@ def test_the_rules_for_thresholds_pass_to_the_new_model(model_copy, folder, tmp_
     assert extend(changed(model_copy, **rules), table, tmp_path / "new").exit_code == 0
     spec = json.loads((tmp_path / "new/spec.json").read_text())
     assert {key: spec[key] for key in rules} == rules
+
+
+@pytest.mark.parametrize("command", ["extend", "calibrate"])
+def test_a_killed_command_leaves_no_crops(command, folder, tmp_path):
+    die = "import os, dropnet.export.checks as c; c.CheckedGraphs.add_fp32 = lambda *_: os._exit(9)"
+    table = write_table(folder, "killed.csv", range(30), vest=vest, hat=vest)
+    arguments = [command, "-m", FIXED_MODEL, "--data", table, "--out", tmp_path / "out"]
+    done = subprocess.run(
+        [sys.executable, "-c", f"{die}; {WITHOUT_PYTORCH}", *map(str, arguments)],
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+    )
+    assert done.returncode == 9
+    assert [path for path in tmp_path.rglob("*") if path.stat().st_size > 1000] == []
 
 
 def test_the_folder_tells_of_its_extension_and_knows_its_crops(extended, folder):

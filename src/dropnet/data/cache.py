@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -35,7 +35,9 @@ def cached_crops(
     file = folder / _PATTERN.format(key.hexdigest()[:16])
     if not file.exists():
         remove_cache(folder)
-        _write(file, paths, size, progress, trim)
+        with atomic_write(file) as cache:
+            for crops in decoded_blocks(paths, size, progress, trim=trim):
+                cache.write(crops.data)
     return np.memmap(file, np.uint8, "r", shape=(len(paths), size.height, size.width, 3))
 
 
@@ -44,9 +46,10 @@ def remove_cache(folder: Path) -> None:
         file.unlink()
 
 
-def _write(
-    file: Path, paths: Sequence[Path], size: InputSize, progress: Progress, trim: bool
-) -> None:
+def decoded_blocks(
+    paths: Sequence[Path], size: InputSize, progress: Progress, *, trim: bool
+) -> Iterator[Crops]:
+    """Yields the crops in order. At the end, it raises one error for all unreadable images."""
     failures = []
 
     def load(block: Sequence[Path]) -> Crops:
@@ -60,12 +63,11 @@ def _write(
 
     blocks = (paths[start : start + _BLOCK] for start in range(0, len(paths), _BLOCK))
     task = progress.add_task("Decoding", total=len(paths))
-    with atomic_write(file) as cache:
-        for crops in map_in_order(load, blocks, usual_threads()):
-            cache.write(crops.data)
-            progress.advance(task, len(crops))
-        if failures:
-            raise _unreadable(sorted(failures))
+    for crops in map_in_order(load, blocks, usual_threads()):
+        yield crops
+        progress.advance(task, len(crops))
+    if failures:
+        raise _unreadable(sorted(failures))
     progress.remove_task(task)
 
 

@@ -1,20 +1,19 @@
 """What `calibrate` and `extend` share: they make a new model folder from one and labelled crops."""
 
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
 from rich.progress import Progress
 
-from dropnet.arrays import Crops
+from dropnet.arrays import Rows
 from dropnet.data import DataSet, LabelledCrops, read_data_set
-from dropnet.data.cache import cached_crops
+from dropnet.data.cache import decoded_blocks
 from dropnet.data.labelled import merge
 from dropnet.data.summary import left_out
 from dropnet.errors import DropnetError
+from dropnet.export.row_file import RowFile
 from dropnet.model.spec import Adaptation, Provenance
 from dropnet.model_folder import ModelFolder
 
@@ -44,14 +43,12 @@ def check_enough_people(labelled: LabelledCrops) -> None:
         )
 
 
-@contextmanager
-def decoded(model: ModelFolder, labelled: LabelledCrops, progress: Progress) -> Iterator[Crops]:
-    """The crops as the model takes them, in a temporary file that is mapped into memory."""
-    spec = model.spec
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        yield cached_crops(
-            labelled.paths, spec.input_size, Path(folder), progress, trim=spec.trim_padding
-        )
+def decoded(model: ModelFolder, labelled: LabelledCrops, progress: Progress) -> Rows:
+    """The crops as the model takes them."""
+    spec, crops = model.spec, RowFile()
+    for block in decoded_blocks(labelled.paths, spec.input_size, progress, trim=spec.trim_padding):
+        crops.append(block)
+    return crops
 
 
 def provenance_with(model: ModelFolder, labelled: LabelledCrops) -> Provenance:

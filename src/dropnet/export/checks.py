@@ -7,7 +7,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-from dropnet.arrays import Crops, Indices, Labels, Pixels, Scores
+from dropnet.arrays import Crops, Indices, Labels, Pixels, Rows, Scores
 from dropnet.crop_checks import lacks_colour, mask_columns
 from dropnet.errors import CheckFailed
 from dropnet.export.colour_mask import with_mask
@@ -69,7 +69,7 @@ class CheckedGraphs:
         return replace(reference, scores=scores)
 
 
-def visible_labels(colour_columns: Sequence[int], crops: Crops, labels: Labels) -> Labels:
+def visible_labels(colour_columns: Sequence[int], crops: Rows, labels: Labels) -> Labels:
     """Leaves out the colour labels of crops without colour, where the model gives no answer."""
     labels = labels.copy()
     for start in range(0, len(crops), FP32_CROPS):
@@ -78,11 +78,11 @@ def visible_labels(colour_columns: Sequence[int], crops: Crops, labels: Labels) 
     return labels
 
 
-def augmented_sample(crops: Crops, count: int) -> tuple[Crops, Indices]:
+def augmented_sample(crops: Rows, count: int) -> tuple[Crops, Indices]:
     """Draws `count` crops, with augmented copies once each is used, and gives each one's row."""
     rng = np.random.default_rng(0)
     rows = np.resize(rng.permutation(len(crops)), count)
-    sample = np.asarray(crops[rows])
+    sample = crops[rows]
     for copy in sample[len(crops) :]:
         copy[:] = _augmented(copy, rng)
     return sample, rows

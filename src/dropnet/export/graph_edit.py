@@ -10,7 +10,7 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from dropnet.arrays import Crops, Floats
+from dropnet.arrays import Floats, Rows
 from dropnet.errors import DropnetError
 from dropnet.runners.onnx_runtime import session_options
 from dropnet.scoring.calibration import Calibration
@@ -78,7 +78,7 @@ def final_sigmoid(model: onnx.ModelProto) -> onnx.NodeProto:
     return last
 
 
-def graph_logits(graph: bytes, crops: Crops) -> Floats:
+def graph_logits(graph: bytes, crops: Rows) -> Floats:
     """The scores before their sigmoid, which would round the surest ones to 0 or 1."""
     model = onnx.load_from_string(graph)
     name = final_sigmoid(model).input[0]
@@ -101,7 +101,7 @@ def recalibrated(graph: bytes, calibration: Calibration) -> bytes:
 
 
 def tensor_values(
-    model: onnx.ModelProto, names: Sequence[str], crops: Crops, batch_size: int = 16
+    model: onnx.ModelProto, names: Sequence[str], crops: Rows, batch_size: int = 16
 ) -> Iterator[dict[str, Floats]]:
     """The named tensors, batch by batch."""
     if not names:

@@ -153,19 +153,19 @@ def _resampled(decisions: Decisions, labels: Labels, people: Indices) -> Confusi
     """Counts [draws, A], with each person's crops weighted at random."""
     rng = np.random.default_rng(0)
     count = people.max(initial=0) + 1
-    weights = rng.standard_exponential((_DRAWS, count), np.float32)
 
     def by_person(mask: Decisions) -> Floats:
         return np.stack([np.bincount(people, column, count) for column in mask.T], 1, dtype="f4")
 
-    def cell(mask: Decisions, side: Decisions) -> Floats:
-        # Jeffreys' prior of half a person, so that few people without an error prove little.
+    def prior(side: Decisions) -> Floats:
+        """Jeffreys' prior of half a person, so that few people without an error prove little."""
         typical = side.sum(axis=0).clip(min=1) / (by_person(side) > 0).sum(axis=0).clip(min=1)
-        prior = typical * rng.gamma(0.5, size=(_DRAWS, len(typical)))
-        counts: Floats = weights @ by_person(mask & side) + prior
-        return counts
+        return np.asarray(typical * rng.gamma(0.5, size=(_DRAWS, len(typical))))
 
-    hits, misses, false_tags, rejections = (
-        cell(mask, labels == side) for side in (1, 0) for mask in (decisions, ~decisions)
-    )
+    cells = [(mask, labels == side) for side in (1, 0) for mask in (decisions, ~decisions)]
+    counts = np.stack([by_person(mask & side) for mask, side in cells])
+    # In tens, since all draws for all people would fill the memory.
+    tens = (rng.standard_exponential((10, count), np.float32) for _ in range(_DRAWS // 10))
+    drawn = np.concatenate([weights @ counts for weights in tens], axis=1)
+    hits, misses, false_tags, rejections = drawn + np.stack([prior(side) for _, side in cells])
     return Confusion(hits, false_tags, hits + misses, false_tags + rejections)

@@ -5,6 +5,7 @@ crop it was. So the heads also read the last feature map before the final downsa
 over horizontal stripes.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +13,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from dropnet.arrays import Crops, Floats
+from dropnet.arrays import Crops, Floats, Rows
 from dropnet.export.graph_edit import final_sigmoid, node_settings, tensor_values
+from dropnet.export.row_file import RowFile
 from dropnet.runners.features import features_tensor
 from dropnet.scoring.linear_probe import Heads
 
@@ -39,13 +41,19 @@ class Features:
         [values] = next(tensor_values(model, strided[-1].input[:1], crop)).values()
         return cls(prefix, strided[-1].name, values.shape[2:])
 
-    def extract(self, graph: bytes, crops: Crops) -> tuple[list[Floats], Floats]:
-        """Each block of features [N, D_i], and the model's own logits."""
-        model, blocks = self._with_features(graph)
-        names = [*blocks, final_sigmoid(model).input[0]]
-        batches = list(tensor_values(model, names, crops))
-        *features, logits = (np.concatenate([batch[name] for batch in batches]) for name in names)
-        return features, logits
+    def new_blocks(self) -> list[RowFile]:
+        """An empty file for each block of features [N, D_i]."""
+        return [RowFile() for _ in range(2 if self.downsampling else 1)]
+
+    def extract(self, graph: bytes, crops: Rows, blocks: Sequence[RowFile]) -> Floats:
+        """Appends the crops' features to the blocks, and returns the model's own logits."""
+        model, names = self._with_features(graph)
+        own, logits = final_sigmoid(model).input[0], []
+        for batch in tensor_values(model, [*names, own], crops):
+            for block, name in zip(blocks, names, strict=True):
+                block.append(batch[name])
+            logits.append(batch[own].copy())  # The original would pin ONNX Runtime's memory.
+        return np.concatenate(logits)
 
     def with_heads(self, graph: bytes, heads: Heads) -> bytes:
         """The graph, with the heads' scores after its own. Its own nodes stay as they are."""

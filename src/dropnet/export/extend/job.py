@@ -9,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 from rich.progress import Progress
 
-from dropnet.arrays import Crops, Decisions, Floats, Indices, Labels, Scores
+from dropnet.arrays import Decisions, Indices, Labels, Rows, Scores
 from dropnet.data import LabelledCrops
 from dropnet.data.fingerprints import fingerprints
 from dropnet.data.labelled import vocabulary_of
@@ -22,6 +22,7 @@ from dropnet.export.colour_mask import unmasked_graph
 from dropnet.export.extend.graph import Features
 from dropnet.export.model_files import write_model
 from dropnet.export.new_folder import check_unused
+from dropnet.export.row_file import RowFile
 from dropnet.model.groups import new_colours, widened_groups
 from dropnet.model.spec import CROP_ATTRIBUTE, ModelSpec, Vocabulary
 from dropnet.model.thresholds import DecisionRule, rules_by_set
@@ -71,31 +72,28 @@ def extend_model(
     colours = [name for name in new_colours(old, labelled.vocabulary) if name in names]
     needs_colour = (*old.needs_colour, *colours)
     people, own = labelled.people(), labels[:, first:]
-    with adapting.decoded(model, labelled, progress) as crops:
-        fp32 = unmasked_graph(model, "fp32")
-        features = Features.of(fp32, crops[:1])
-        blocks, old_logits = features.extract(fp32, crops)
-        heads = _fit(model, features, blocks, crops, own, labelled)
-        held_out = sigmoid(np.hstack([old_logits, heads.held_out[: len(own)]]))
-        checked = CheckedGraphs(log, vocabulary.columns_of(needs_colour))
-        labels = visible_labels(checked.colour_columns, crops, labels)
-        own = labels[:, first:]
-        fitted = fit_thresholds_under(
-            old, names, held_out[:, first:], own, people, positive_rates(own)
-        )
-        thresholds = {key: old.thresholds[key] | values for key, values in fitted.items()}
-        rules = rules_by_set(vocabulary, thresholds)
+    crops = adapting.decoded(model, labelled, progress)
+    fp32 = unmasked_graph(model, "fp32")
+    features = Features.of(fp32, crops[:1])
+    blocks = features.new_blocks()
+    old_logits = features.extract(fp32, crops, blocks)
+    heads = _fit(model, features, blocks, crops, own, labelled)
+    held_out = sigmoid(np.hstack([old_logits, heads.held_out[: len(own)]]))
+    checked = CheckedGraphs(log, vocabulary.columns_of(needs_colour))
+    labels = visible_labels(checked.colour_columns, crops, labels)
+    own = labels[:, first:]
+    fitted = fit_thresholds_under(old, names, held_out[:, first:], own, people, positive_rates(own))
+    thresholds = {key: old.thresholds[key] | values for key, values in fitted.items()}
+    rules = rules_by_set(vocabulary, thresholds)
 
-        some = slice(FP32_CROPS)
-        new_logits = heads.logits(np.hstack([block[some] for block in blocks]))
-        expected = sigmoid(np.hstack([old_logits[some], new_logits]))
-        reference = parity.Reference(
-            "the starting model and the fitted heads", crops[some], expected
-        )
-        checked.add_fp32(features.with_heads(fp32, heads), reference)
-        if "int8" in model.precisions:
-            int8 = features.with_heads(unmasked_graph(model, "int8"), heads)
-            _add_int8(checked, model, int8, crops, rules)
+    some = slice(min(FP32_CROPS, len(crops)))
+    new_logits = heads.logits(np.hstack([block[some] for block in blocks]))
+    expected = sigmoid(np.hstack([old_logits[some], new_logits]))
+    reference = parity.Reference("the starting model and the fitted heads", crops[some], expected)
+    checked.add_fp32(features.with_heads(fp32, heads), reference)
+    if "int8" in model.precisions:
+        int8 = features.with_heads(unmasked_graph(model, "int8"), heads)
+        _add_int8(checked, model, int8, crops, rules)
 
     hashes = fingerprints(labelled.paths)
     found = _verdicts(held_out, labels, people, rules, np.isin(hashes, seen.network), names, log)
@@ -157,8 +155,8 @@ def _wider_vocabulary(
 def _fit(
     model: ModelFolder,
     features: Features,
-    blocks: Sequence[Floats],
-    crops: Crops,
+    blocks: Sequence[RowFile],
+    crops: Rows,
     labels: Labels,
     labelled: LabelledCrops,
 ) -> Heads:
@@ -170,8 +168,7 @@ def _fit(
     rows = np.arange(len(crops))
     if "int8" in model.precisions:
         again = np.sort(np.random.default_rng(0).permutation(rows)[:_INT8_CROPS])
-        quantised, _ = features.extract(unmasked_graph(model, "int8"), crops[again])
-        blocks = [np.concatenate(pair) for pair in zip(blocks, quantised, strict=True)]
+        features.extract(unmasked_graph(model, "int8"), crops[again], blocks)
         rows = np.concatenate([rows, again])
     folds = fold_numbers(split_units(labelled))
     return fit_heads(blocks, labels[rows], labelled.people()[rows], folds[rows])
@@ -181,7 +178,7 @@ def _add_int8(
     checked: CheckedGraphs,
     model: ModelFolder,
     graph: bytes,
-    crops: Crops,
+    crops: Rows,
     rules: Mapping[str, DecisionRule],
 ) -> None:
     """Holds the new outputs to FP32, and the old ones to the INT8 file that has passed already.

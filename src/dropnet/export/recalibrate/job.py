@@ -57,24 +57,24 @@ def calibrate_model(
     labelled = labelled.take(unseen_rows(model, fingerprints(labelled.paths), log))
     adapting.check_enough_people(labelled)
 
-    with adapting.decoded(model, labelled, progress) as crops:
-        labels = visible_labels(old.colour_columns(), crops, labelled.labels_in(old))
-        names = fitting.refittable(old, labels)
-        _check_labels(model, labelled, names, targets, log)
-        aims = {name: aim for name in names if (aim := targets.get(name, targets.get("")))}
-        fp32 = unmasked_graph(model, "fp32")
-        logits = graph_logits(fp32, crops)
-        known = fitting.LabelledLogits(logits, labels, labelled.people())
-        fit = fitting.refit(old, known, aims)
-        expected = fit.calibration.scores(logits[:FP32_CROPS])
-        reference = Reference("the starting model, recalibrated", crops[:FP32_CROPS], expected)
-        checked = CheckedGraphs(log, old.colour_columns())
-        checked.add_fp32(recalibrated(fp32, fit.calibration), reference)
-        if "int8" in model.precisions:
-            sample, rows = augmented_sample(crops, _INT8_CROPS)
-            log(f"Checking INT8 on {len(sample):,} crops and augmented copies.")
-            int8 = recalibrated(unmasked_graph(model, "int8"), fit.calibration)
-            checked.add_int8(int8, sample, labels[rows], fit.rules)
+    crops = adapting.decoded(model, labelled, progress)
+    labels = visible_labels(old.colour_columns(), crops, labelled.labels_in(old))
+    names = fitting.refittable(old, labels)
+    _check_labels(model, labelled, names, targets, log)
+    aims = {name: aim for name in names if (aim := targets.get(name, targets.get("")))}
+    fp32 = unmasked_graph(model, "fp32")
+    logits = graph_logits(fp32, crops)
+    known = fitting.LabelledLogits(logits, labels, labelled.people())
+    fit = fitting.refit(old, known, aims)
+    expected = fit.calibration.scores(logits[:FP32_CROPS])
+    reference = Reference("the starting model, recalibrated", crops[:FP32_CROPS], expected)
+    checked = CheckedGraphs(log, old.colour_columns())
+    checked.add_fp32(recalibrated(fp32, fit.calibration), reference)
+    if "int8" in model.precisions:
+        sample, rows = augmented_sample(crops, _INT8_CROPS)
+        log(f"Checking INT8 on {len(sample):,} crops and augmented copies.")
+        int8 = recalibrated(unmasked_graph(model, "int8"), fit.calibration)
+        checked.add_int8(int8, sample, labels[rows], fit.rules)
 
     before = fitting.unchanged(old).decide(logits)
     after = fitting.cross_validated(old, known, aims, split_units(labelled))
