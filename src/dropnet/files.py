@@ -103,6 +103,26 @@ def flush_to_disk(file: BinaryIO) -> None:
     os.fsync(file.fileno())
 
 
+def cache_folder() -> Path:
+    """Where dropnet keeps this user's own files. It need not exist."""
+    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    folder = os.environ.get("DROPNET_CACHE") or f"{caches}/dropnet"
+    folder = os.path.expanduser(folder)  # noqa: PTH111 (Path's raises for a user without a home)
+    if folder.startswith("~"):
+        raise DropnetError("This user has no home folder. Set DROPNET_CACHE to a writable folder.")
+    return Path(folder)
+
+
+def writable_cache(name: str) -> Path:
+    """Makes a folder in the cache that only this user can open."""
+    folder = cache_folder() / name
+    with suppress(OSError):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        raise DropnetError(f"{folder} cannot be written. Set DROPNET_CACHE to a writable folder.")
+    return folder
+
+
 def journal_path(result_file: Path) -> Path:
     """The progress file that lies beside a result file."""
     return result_file.with_name(result_file.name + ".progress")

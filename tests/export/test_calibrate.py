@@ -110,7 +110,8 @@ def test_crops_that_trained_the_model_are_left_out(
     done = calibrate(tiny_model, table, tmp_path, "--data", trained_on)
     assert "120 of 180 crops trained model, and are left out" in done.output
     assert contents(tmp_path)["model.onnx"] == contents(calibrated)["model.onnx"]
-    assert contents(tmp_path)["fingerprints.npz"] == contents(tiny_model)["fingerprints.npz"]
+    new, old = (ModelFolder.open(folder).spec.fingerprints for folder in (tmp_path, tiny_model))
+    assert new and new == old
 
 
 def test_the_cap_on_tags_holds_for_an_attribute_that_the_model_barely_sees():

@@ -59,7 +59,6 @@ def test_the_folder_follows_the_design(tiny_model):
         "model.int8.onnx",
         "README.md",
         "weights.safetensors",
-        "fingerprints.npz",
     }
     spec = json.loads((tiny_model / "spec.json").read_text())
     assert spec["format_version"] == 3

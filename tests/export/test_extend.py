@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -46,8 +47,8 @@ def write_table(folder, name, people=range(90), **columns):
     return folder / name
 
 
-def extend(model, table, out):
-    arguments = ["extend", "-m", model, "--data", table, "--out", out]
+def extend(model, table, out, *options):
+    arguments = ["extend", "-m", model, "--data", table, "--out", out, *options]
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
@@ -118,6 +119,49 @@ def test_a_killed_command_leaves_no_crops(command, folder, tmp_path):
     )
     assert done.returncode == 9
     assert [path for path in tmp_path.rglob("*") if path.stat().st_size > 1000] == []
+
+
+def test_a_prior_corrects_a_table_of_searched_examples(folder, tmp_path):
+    """Half of the table is rare, and the crops say nothing about it."""
+    coin = np.random.default_rng(0).permutation(90) % 2
+    table = write_table(folder, "searched.csv", rare=coin.item, vest=vest)
+    done = extend(FIXED_MODEL, table, tmp_path / "out", "--prior", "rare=5%")
+    assert "the table's shares: vest=50.0%." in " ".join(done.output.split())
+    rng = np.random.default_rng(9)
+    results = Tagger(tmp_path / "out").tag([person(number, rng) for number in range(60)])
+    assert np.mean([result.scores["rare"] for result in results]) == pytest.approx(0.05, abs=0.02)
+    assert np.mean([result.scores["vest"] for result in results]) == pytest.approx(0.5, abs=0.05)
+    assert "unusable" in ModelFolder.open(tmp_path / "out").spec.marks["rare"]
+    with pytest.raises(DropnetError, match="no attribute named 'hat'"):
+        extend(FIXED_MODEL, table, tmp_path / "other", "--prior", "hat=5%")
+
+
+def test_a_shared_folder_does_not_tell_which_files_trained_it(
+    extended, folder, tmp_path, monkeypatch, caplog
+):
+    shared, kept = shutil.copytree(extended, tmp_path / "shared"), Path(os.environ["DROPNET_CACHE"])
+    assert {path.suffix for path in shared.iterdir()} == {".json", ".md", ".onnx"}
+    monkeypatch.setenv("DROPNET_CACHE", str(tmp_path / "another user"))
+    arguments = ["eval", "-m", str(shared), "--data", str(folder / "vests.csv")]
+    assert CliRunner().invoke(app, arguments).exit_code == 0
+    source, target = re.search(r"not known here .* copy (\S+) .* to (.+)", caplog.text).groups()
+    shutil.copy(kept / source, target)
+    with pytest.raises(DropnetError, match="All of these 90 crops trained"):
+        CliRunner().invoke(app, arguments, catch_exceptions=False)
+
+
+@pytest.mark.parametrize("home", ["~", "file"])
+def test_read_only_boxes_without_a_cache_name_the_setting(home, folder, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("DROPNET_CACHE")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setattr("os.path.expanduser", lambda path: str(path).replace("~", home))
+    access = os.access
+    monkeypatch.setattr("os.access", lambda path, mode: path != folder and access(path, mode))
+    box = {"x1": lambda _: 1, "y1": lambda _: 1, "x2": lambda _: 30, "y2": lambda _: 70}
+    with pytest.raises(DropnetError, match="Set DROPNET_CACHE"):
+        extend(FIXED_MODEL, write_table(folder, "boxes.csv", **box, vest=vest), tmp_path / "out")
 
 
 def test_the_folder_tells_of_its_extension_and_knows_its_crops(extended, folder):

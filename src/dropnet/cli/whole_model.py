@@ -13,7 +13,8 @@ def whole_model(model: str) -> "ModelFolder":
     folder = Tagger(model, device="cpu", precision="fp32").model
     for precision in folder.precisions:
         folder.graph(precision)
-    for file in (folder.spec.weights, folder.spec.fingerprints):
-        if file:
-            folder.read(file)
+    if weights := folder.spec.weights:
+        folder.read(weights)
+    if (file := folder.spec.fingerprints) and (folder.path / file.name).exists():
+        folder.read(file)
     return folder

@@ -12,7 +12,7 @@ from dropnet.data import DataSet, LabelledCrops, read_data_set
 from dropnet.data.cache import decoded_blocks
 from dropnet.data.labelled import merge
 from dropnet.data.summary import left_out
-from dropnet.errors import DropnetError
+from dropnet.errors import DropnetError, unknown_name
 from dropnet.export.row_file import RowFile
 from dropnet.model.spec import Adaptation, Provenance
 from dropnet.model_folder import ModelFolder
@@ -33,6 +33,23 @@ def read_labelled(
             log("\n".join([f"{each.name}:", *lines]))
     labelled = merge([part for each in sets for part in parts(each) if part is not None])
     return labelled.spelled_as(model.spec.attributes), sum(len(each.missing) for each in sets)
+
+
+def parse_share(option: str, text: str, attributes: Sequence[str]) -> tuple[str, float]:
+    """Reads `VALUE` or `NAME=VALUE`. The name "" stands for all attributes."""
+    name, _, number = (part.strip() for part in text.rpartition("="))
+    try:
+        value = float(number.removesuffix("%")) / (100 if number.endswith("%") else 1)
+    except ValueError:
+        value = 0
+    if not 0 < value < 1:
+        raise DropnetError(
+            f"Write {option} as a share above 0 and below 1, like 0.9, 90% or hat=0.9, "
+            f"not {text!r}."
+        )
+    if name and name not in attributes:
+        raise unknown_name("attribute", name, attributes)
+    return name, value
 
 
 def check_enough_people(labelled: LabelledCrops) -> None:

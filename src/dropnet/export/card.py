@@ -11,6 +11,11 @@ CARD_FILE = "README.md"
 MEASURED_HEADING = "## Measured on test sets"  # Its part holds for these weights alone.
 
 _CAUTION = "The scores describe appearance. They are no ground for decisions about a person."
+_WITHOUT_VNNI = (
+    "In your own ONNX Runtime session on an x86 CPU without VNNI, the INT8 file gives wrong scores "
+    'unless you call `options.add_session_config_entry("session.x64quantprecision", "1")`. '
+    "dropnet does that by itself, and `model.onnx` needs nothing."
+)
 _LOSS_TITLES = {
     "drop": "the drop loss",
     "robust": "the drop loss and noise-corrected soft labels",
@@ -49,6 +54,7 @@ def model_card(
             ["File", "Parity"],
             [[f"`{file.name}`", spec.parity[key].summary()] for key, file in spec.files.items()],
         ),
+        "int8" in spec.files and _WITHOUT_VNNI,
         spec.weights and f"`{spec.weights.name}` holds the weights for `dropnet train --from`.",
         "## Attributes",
         f"{method} Each metric is under its own threshold set. {VERDICT_RULE} A dash marks an "

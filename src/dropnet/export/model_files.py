@@ -17,7 +17,6 @@ from dropnet.scoring.seen_crops import SeenCrops
 
 GRAPH_FILES = {"fp32": "model.onnx", "int8": "model.int8.onnx"}
 WEIGHTS_FILE = "weights.safetensors"
-FINGERPRINTS_FILE = "fingerprints.npz"
 
 
 def graph_files(checked: CheckedGraphs) -> dict[Any, ModelFile]:
@@ -49,7 +48,7 @@ def write_model(
         terms=spec.provenance.terms(),
         weights=listed(WEIGHTS_FILE, weights.to_bytes()) if weights else None,
         classifier_layers=weights.classifier_layers if weights else (),
-        fingerprints=listed(FINGERPRINTS_FILE, seen.to_bytes()) if seen else None,
+        fingerprints=seen.keep(checked.log) if seen else spec.fingerprints,
     )
     files |= {CARD_FILE: card(spec).encode(), SPEC_FILE: document_bytes(spec)}
     write_new_folder(out, files)

@@ -4,14 +4,13 @@ An engine is code. So it is only ever looked for here, in the user's own cache, 
 model folder, which may come from anyone.
 """
 
-import os
 import re
 from pathlib import Path
 
 import onnxruntime
 
 from dropnet.errors import DropnetError
-from dropnet.files import exclusive
+from dropnet.files import cache_folder, exclusive
 from dropnet.model_folder import ModelFolder
 from dropnet.runners.cuda_driver import Gpu
 from dropnet.runners.engine_file import (
@@ -108,10 +107,7 @@ def has_engines(model: ModelFolder, precision: str, suffix: str = EngineCache.SU
 
 
 def _model_cache(model: ModelFolder) -> Path:
-    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    root = os.environ.get("DROPNET_CACHE") or f"{caches}/dropnet"
-    root = os.path.expanduser(root)  # noqa: PTH111 (Path's raises for a user without a home)
-    if not Path(root).is_absolute():
+    if not (root := cache_folder()).is_absolute():
         # A relative path would load engines from whichever folder the command is run in.
         raise DropnetError(f"Set DROPNET_CACHE to an absolute path. The cache is now {root}.")
-    return Path(root, "engines", model_hash(model)[:16])
+    return root / "engines" / model_hash(model)[:16]

@@ -14,7 +14,7 @@ from dropnet.arrays import Pixels
 from dropnet.data.table.grid import Grid
 from dropnet.data.table.headings import SKIP
 from dropnet.errors import DropnetError, ImageError
-from dropnet.files import PARTIAL_SUFFIX, sha256, writing
+from dropnet.files import PARTIAL_SUFFIX, sha256, writable_cache, writing
 from dropnet.formats.box_files import ListedBox
 from dropnet.formats.box_files.listed import LARGEST_FRACTION, is_image_name, number, reading
 from dropnet.formats.box_files.table import shape_of
@@ -149,8 +149,7 @@ def _crops_folder(table: Path) -> Path:
     home = table if table.is_dir() else table.parent
     folder = home / CROPS_FOLDER
     if not os.access(folder if folder.exists() else home, os.W_OK):
-        caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-        folder = Path(os.environ.get("DROPNET_CACHE") or Path(caches, "dropnet"), "crops")
+        return writable_cache("crops")
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 

@@ -20,6 +20,7 @@ from dropnet.export.card import about_in, model_card
 from dropnet.export.checks import FP32_CROPS, CheckedGraphs, augmented_sample, visible_labels
 from dropnet.export.colour_mask import unmasked_graph
 from dropnet.export.extend.graph import Features
+from dropnet.export.extend.priors import parse_priors, resampled_rows, shifted
 from dropnet.export.model_files import write_model
 from dropnet.export.new_folder import check_unused
 from dropnet.export.row_file import RowFile
@@ -43,6 +44,7 @@ _INT8_CROPS = 1024
 class Extended:
     spec: ModelSpec
     verdicts: list[Verdict]  # of the new attributes
+    assumed_priors: dict[str, float]  # The table's own shares, where the user gave none.
     model_labelled: bool  # If so, their figures are agreement with the labelling model.
     missing_images: int
 
@@ -53,6 +55,7 @@ def extend_model(
     out: Path,
     progress: Progress,
     log: Callable[[str], None],
+    prior_texts: Sequence[str] = (),
 ) -> Extended:
     """Adds each labelled attribute that the model lacks. Writes the whole folder, or nothing."""
     check_unused(out)
@@ -67,23 +70,25 @@ def extend_model(
     rows = np.flatnonzero(~np.isnan(labels).all(axis=1))
     labelled, labels, names = labelled.take(rows), labels[rows], vocabulary.attributes[first:]
     adapting.check_enough_people(labelled)
+    priors = parse_priors(prior_texts, names)
     log(f"Fitting {len(names)} new attributes on {len(labelled):,} crops.")
 
     colours = [name for name in new_colours(old, labelled.vocabulary) if name in names]
     needs_colour = (*old.needs_colour, *colours)
-    people, own = labelled.people(), labels[:, first:]
+    people, given = labelled.people(), labels[:, first:]
     crops = adapting.decoded(model, labelled, progress)
     fp32 = unmasked_graph(model, "fp32")
     features = Features.of(fp32, crops[:1])
     blocks = features.new_blocks()
     old_logits = features.extract(fp32, crops, blocks)
-    heads = _fit(model, features, blocks, crops, own, labelled)
-    held_out = sigmoid(np.hstack([old_logits, heads.held_out[: len(own)]]))
+    heads = shifted(_fit(model, features, blocks, crops, given, labelled), given, priors)
+    held_out = sigmoid(np.hstack([old_logits, heads.held_out[: len(given)]]))
     checked = CheckedGraphs(log, vocabulary.columns_of(needs_colour))
     labels = visible_labels(checked.colour_columns, crops, labels)
     own = labels[:, first:]
-    fitted = fit_thresholds_under(old, names, held_out[:, first:], own, people, positive_rates(own))
-    thresholds = {key: old.thresholds[key] | values for key, values in fitted.items()}
+    both = has_both_classes(own)
+    resampled = {at: resampled_rows(own[:, at], prior) for at, prior in priors.items() if both[at]}
+    thresholds = _thresholds(old, names, held_out[:, first:], own, people, resampled)
     rules = rules_by_set(vocabulary, thresholds)
 
     some = slice(min(FP32_CROPS, len(crops)))
@@ -96,7 +101,11 @@ def extend_model(
         _add_int8(checked, model, int8, crops, rules)
 
     hashes = fingerprints(labelled.paths)
-    found = _verdicts(held_out, labels, people, rules, np.isin(hashes, seen.network), names, log)
+    trained_on = np.isin(hashes, seen.network)
+    found = _verdicts(held_out, labels, people, rules, trained_on, names, log)
+    for at, rows in resampled.items():
+        sample = held_out[rows], labels[rows], people[rows], rules, trained_on[rows]
+        found[at] = _verdicts(*sample, names, log=lambda _: None)[at]
     spec = replace(
         old,
         attributes=vocabulary.attributes,
@@ -115,7 +124,9 @@ def extend_model(
     card = partial(model_card, out.resolve().name, about_in(model.path), found, method)
     seen = SeenCrops(seen.network, np.union1d(seen.heads, hashes))
     spec = write_model(out, spec, checked, weights, seen, card)
-    return Extended(spec, found, any(source.labelled_by for source in labelled.sources), missing)
+    shares = {names[at]: rate for at, rate in enumerate(np.nanmean(given, 0)) if at not in priors}
+    model_labelled = any(source.labelled_by for source in labelled.sources)
+    return Extended(spec, found, shares, model_labelled, missing)
 
 
 def _wider_vocabulary(
@@ -172,6 +183,27 @@ def _fit(
         rows = np.concatenate([rows, again])
     folds = fold_numbers(split_units(labelled))
     return fit_heads(blocks, labels[rows], labelled.people()[rows], folds[rows])
+
+
+def _thresholds(
+    old: ModelSpec,
+    names: Sequence[str],
+    scores: Scores,
+    labels: Labels,
+    people: Indices,
+    resampled: Mapping[int, Indices],
+) -> dict[str, dict[str, float]]:
+    """The old thresholds, and the new attributes'. A resampled one is fitted again on its rows."""
+    thresholds = {key: dict(values) for key, values in old.thresholds.items()}
+    together = np.arange(len(names)), np.arange(len(labels))
+    for columns, rows in (together, *((np.array([at]), rows) for at, rows in resampled.items())):
+        cells, chosen = np.ix_(rows, columns), [names[at] for at in columns]
+        fitted = fit_thresholds_under(
+            old, chosen, scores[cells], labels[cells], people[rows], positive_rates(labels[cells])
+        )
+        for key, values in fitted.items():
+            thresholds[key] |= values
+    return thresholds
 
 
 def _add_int8(

@@ -54,7 +54,8 @@ def calibrate_model(
     labelled, missing = adapting.read_labelled(
         model, data, lambda each: [each.validation or each.train], log
     )
-    labelled = labelled.take(unseen_rows(model, fingerprints(labelled.paths), log))
+    seen = SeenCrops.of(model)
+    labelled = labelled.take(unseen_rows(model, fingerprints(labelled.paths), log, seen))
     adapting.check_enough_people(labelled)
 
     crops = adapting.decoded(model, labelled, progress)
@@ -103,7 +104,7 @@ def calibrate_model(
     weights = weights and weights.calibrated(
         old.attributes, fit.calibration.slopes, fit.calibration.offsets
     )
-    spec = write_model(out, spec, checked, weights, SeenCrops.of(model), card)
+    spec = write_model(out, spec, checked, weights, seen, card)
     old_counts, new_counts = (
         {key: Confusion.count(decided, labels) for key, decided in decisions.items()}
         for decisions in (before, after)

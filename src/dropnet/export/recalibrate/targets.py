@@ -7,7 +7,8 @@ from typing import Literal
 import numpy as np
 
 from dropnet.arrays import Decisions, Floats, Indices, Labels, Scores
-from dropnet.errors import DropnetError, unknown_name
+from dropnet.errors import DropnetError
+from dropnet.export.adapting import parse_share
 from dropnet.model.spec import Target
 from dropnet.model.thresholds import DecisionRule, rounded
 
@@ -21,18 +22,7 @@ def parse_targets(
     options = {"precision": precision, "recall": recall}
     for metric, texts in options.items():
         for text in texts:
-            name, _, number = (part.strip() for part in text.rpartition("="))
-            try:
-                value = float(number.removesuffix("%")) / (100 if number.endswith("%") else 1)
-            except ValueError:
-                value = 0
-            if not 0 < value < 1:
-                raise DropnetError(
-                    f"Write --{metric}-target as a share above 0 and below 1, like 0.9, 90% or "
-                    f"hat=0.9, not {text!r}."
-                )
-            if name and name not in attributes:
-                raise unknown_name("attribute", name, attributes)
+            name, value = parse_share(f"--{metric}-target", text, attributes)
             if targets.setdefault(name, Target(metric, value)) != Target(metric, value):
                 raise DropnetError(
                     f"There are two targets for {name or 'all attributes'}. A threshold can aim "
