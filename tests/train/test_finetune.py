@@ -1,5 +1,6 @@
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ from train.training import run_text, save
 
 from dropnet import DropnetError, Tagger
 from dropnet.data import read_data_set
+from dropnet.distillation.teacher import SoftTargets, Teacher
+from dropnet.distillation.term import DistillationTerm
 from dropnet.images import load_crop
 from dropnet.model.shipped_files import shipped_models
 from dropnet.model_folder import ModelFolder
@@ -17,7 +20,7 @@ from dropnet.runs.inputs import choose_inputs
 from dropnet.runs.plan import plan
 from dropnet.runs.weights import load_model, read_network
 from dropnet.train.losses import make_criterion
-from dropnet.train.network import DropNet
+from dropnet.train.network import DropNet, Outputs
 from dropnet.train.recipe import Loss, Recipe
 
 pytestmark = pytest.mark.slow
@@ -159,3 +162,18 @@ def test_the_models_rules_for_thresholds_carry_over(tiny_model, stripes, tmp_pat
     planned = plan(recipe, choose_inputs(recipe, [read_data_set(stripes)])).recipe
     assert planned.min_thresholds == {"red_top": 0.9, "stripe": 0.6}
     assert planned.equal_error_rate == ("green_bottom",)
+
+
+def test_a_grey_view_teaches_nothing_about_colours():
+    teacher = Teacher.of_model(ModelFolder.open("pedestrian"), ["female", "upper_red"])
+    crop = torch.tensor(load_crop(PEOPLE[0], teacher.size)).float().permute(2, 0, 1)
+    logits = teacher.predict(torch.stack([crop, crop.mean(0).expand_as(crop)])).logits
+    assert logits.isnan().tolist() == [[False, False], [False, True]]
+
+    recipe = Recipe(epochs=1)
+    criterion = make_criterion(recipe, teacher.attributes, np.full(2, 0.5), None)
+    targets = SoftTargets(None, torch.arange(2), torch.zeros(2), logits, torch.zeros(2, 0))
+    term = DistillationTerm(targets, criterion, SimpleNamespace(unlabelled=()), 0)
+    student = torch.zeros(2, 2, requires_grad=True)
+    term(Outputs(student, None), slice(2), torch.arange(2)).backward()
+    assert (student.grad == 0).tolist() == [[False, False], [False, True]]

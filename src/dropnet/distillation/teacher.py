@@ -55,10 +55,14 @@ class Teacher:
         """The model teaches these attributes through its graph, which may have more heads."""
         runner = open_runner(model, "cpu", "fp32")
         columns = [model.spec.attributes.index(name) for name in attributes]
+        needs_colour = torch.tensor(
+            [name in model.spec.needs_colour for name in attributes], dtype=torch.bool
+        )
 
         def predict(pixels: Tensor) -> Outputs:
             crops = pixels.round().byte().permute(0, 2, 3, 1).cpu().numpy()
             scores = torch.from_numpy(runner(np.ascontiguousarray(crops))[:, columns])
+            scores[needs_colour & (scores == 0)] = torch.nan  # Unknown, on a view without colour.
             return Outputs(scores.to(pixels.device).logit(LEAST_SCORE), pixels[:, :0, 0, 0])
 
         return cls(model.spec.input_size, attributes, predict)
@@ -68,7 +72,7 @@ class SoftTargets(NamedTuple):
     views: Views
     columns: Tensor  # [K]: the student's outputs that the teacher teaches
     centres: Tensor  # [K]: the log odds of the teacher's mean probabilities
-    logits: Tensor  # [V, K], less the centres, so that rare attributes count like common ones
+    logits: Tensor  # [V, K], less the centres, so that rare attributes count too. NaN: unknown
     features: Tensor  # [V, F], standardised
 
     def save(self, path: Path) -> None:
@@ -112,7 +116,8 @@ def label_views(
         progress.advance(task, len(taught.logits))
     progress.remove_task(task)
 
-    centres, sample = logits.sigmoid().mean(0).logit(2e-3), features[:_STATISTICS_VIEWS].float()
+    centres = logits.sigmoid().nanmean(0).nan_to_num(0.5).logit(2e-3)
+    sample = features[:_STATISTICS_VIEWS].float()
     mean = sample.mean(0)
     features.sub_(mean).div_((sample - mean).square().mean(0).sqrt().clamp(min=1e-3))
     return SoftTargets(views, torch.tensor(columns), centres, logits - centres, features)

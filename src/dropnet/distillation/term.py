@@ -40,7 +40,8 @@ class DistillationTerm(LossTerm):
         settings, targets = self.recipe.distillation, self.targets
         logits = self.log_odds(outputs.logits[own]).index_select(1, targets.columns)
         soft_labels = (targets.logits[keys] / _TEMPERATURE).sigmoid()
-        errors = cross_entropy((logits - targets.centres) / _TEMPERATURE, soft_labels)
+        errors = cross_entropy((logits - targets.centres) / _TEMPERATURE, soft_labels.nan_to_num())
+        errors = errors * ~soft_labels.isnan()
         loss = settings.scores * _TEMPERATURE**2 * errors.mean()
         if self.projection is not None:
             projected = self.projection(outputs.features[own])

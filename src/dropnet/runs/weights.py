@@ -71,7 +71,7 @@ def load_model(
     shared = [stored_names[column] for column in columns]
     expected = Teacher.of_model(model, shared).predict(pixels).logits
     found = criterion.log_odds(network.eval()(pixels).logits)[:, rows].sigmoid().logit(LEAST_SCORE)
-    if not torch.allclose(found, expected, atol=_MAX_DIFFERENCE):
+    if ((found - expected).abs() > _MAX_DIFFERENCE).any():  # An unknown colour is NaN.
         raise DropnetError(
             f"With its weights, the network does not give the scores of {model.name}. If that "
             "model's recipe set an activation or a patch_size, set the same in this one."
