@@ -16,7 +16,7 @@ from msgspec import Struct, structs
 from dropnet.arrays import Crops, Decisions, Embeddings, Floats, Pixels, Scores
 from dropnet.crop_checks import MIN_SIDE, is_blank
 from dropnet.errors import DropnetError, ImageError
-from dropnet.images import ImageInput, decode, resize
+from dropnet.images import ImageInput, decode, resize, rotated
 from dropnet.images.boxes import Box, cut
 from dropnet.images.padding import trim_padding
 from dropnet.model.thresholds import DecisionRule, rounded
@@ -110,11 +110,17 @@ class Pipeline:
             return Prepared(source, error=Reason.of(error))
 
     def prepare_boxes(
-        self, source: str, image: ImageInput, boxes: Sequence[Box], *, bgr: bool = False
+        self,
+        source: str,
+        image: ImageInput,
+        boxes: Sequence[Box],
+        *,
+        bgr: bool = False,
+        rotate: int | None = None,
     ) -> Iterator[Prepared]:
         """One item for each box. An image that cannot be read gives at least one."""
         try:
-            pixels = decode(image, bgr=bgr)
+            pixels = rotated(decode(image, bgr=bgr), rotate)
         except ImageError as error:
             yield from failed(source, Reason.of(error), boxes)
             return

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from dropnet.arrays import Pixels
 from dropnet.errors import ImageError, needs_extra
-from dropnet.images import decode
+from dropnet.images import decode, rotated
 from dropnet.images.boxes import Box, cut
 from dropnet.results import Result
 
@@ -37,13 +37,14 @@ def crops_of(results: Sequence[Result]) -> Iterator[tuple[int, Pixels | ImageErr
     for source, indices in wanted.items():
         for moment, picture in _pictures(source, list(indices)):
             for index in indices[moment]:
-                yield index, _or_error(_cut_out, picture, results[index].box)
+                yield index, _or_error(_cut_out, picture, results[index])
 
 
-def _cut_out(picture: Pixels | ImageError, box: list[int] | None) -> Pixels:
+def _cut_out(picture: Pixels | ImageError, result: Result) -> Pixels:
     if isinstance(picture, ImageError):
         raise picture
-    return cut(picture, Box(*box))[0] if box else picture
+    upright = rotated(picture, result.rotate)
+    return cut(upright, Box(*result.box))[0] if result.box else upright
 
 
 def _pictures(source: str, moments: list[_Moment]) -> Iterator[tuple[_Moment, Pixels | ImageError]]:

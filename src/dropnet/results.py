@@ -1,7 +1,7 @@
 """Results: as a batch of columns, and as the record that Python, JSON Lines and REST share."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, compress, groupby
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
@@ -55,6 +55,7 @@ class Place(Struct, frozen=True, omit_defaults=True, kw_only=True):
     """Where in its source a record's crop is, and whose it is. A whole image has none of this."""
 
     box: list[int] | None = None  # x1, y1, x2, y2 of a crop that was cut from the upright image
+    rotate: int | None = None  # the clockwise degrees that made the picture upright, if it was not
     box_id: str | None = None  # what the file of boxes calls it
     confidence: float | None = None  # the detector's
     frame: int | None = None  # in a video: the frame that `box` is in, from 1
@@ -107,6 +108,13 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.sources)
+
+    def of_rotated(self, degrees: int | None) -> "Batch":
+        """The same records, which then say that their picture was turned."""
+        if not degrees:
+            return self
+        places = [msgspec.structs.replace(place, rotate=degrees) for place in self.places]
+        return replace(self, places=places)
 
     def unknown_names(self) -> list[list[str] | None]:
         names: list[list[str] | None] = [None] * len(self)

@@ -117,23 +117,37 @@ class Tagger:
         return np.concatenate(parts or [self._embedding.tag([]).embeddings])
 
     def tag_scene(
-        self, image: ImageInput, *, bgr: bool = False, source: str | None = None
+        self,
+        image: ImageInput,
+        *,
+        bgr: bool = False,
+        source: str | None = None,
+        rotate: int | None = None,
     ) -> list[Result]:
-        """Detects the faces or people in a whole picture, and returns a result for each."""
-        return self.scenes.tag(image, bgr=bgr, source=source)
+        """Detects the faces or people in a whole picture, and returns a result for each.
+
+        `rotate` first turns the picture clockwise, by 90, 180 or 270 degrees.
+        """
+        return self.scenes.tag(image, bgr=bgr, source=source, rotate=rotate)
 
     def tag_boxes(
-        self, image: ImageInput, boxes: Any, *, bgr: bool = False, source: str | None = None
+        self,
+        image: ImageInput,
+        boxes: Any,
+        *,
+        bgr: bool = False,
+        source: str | None = None,
+        rotate: int | None = None,
     ) -> list[Result]:
         """One result for each box, in order. The image is decoded once.
 
         `boxes` is [N, 4] as x1, y1, x2, y2 in pixels of the upright image, or a
-        `supervision.Detections`.
+        `supervision.Detections`. `rotate` is as in `tag_scene`.
         """
         items = self.pipeline.prepare_boxes(
-            source_of(image, source), image, as_boxes(boxes), bgr=bgr
+            source_of(image, source), image, as_boxes(boxes), bgr=bgr, rotate=rotate
         )
-        return results_of(self.pipeline.tag_in_batches(items))
+        return results_of(batch.of_rotated(rotate) for batch in self.pipeline.tag_in_batches(items))
 
     def tag_detections(
         self, image: ImageInput, detections: "Detections", *, bgr: bool | None = None

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
+from msgspec.structs import replace
 from typer import Option
 
 from dropnet.cli.console import log
@@ -56,6 +57,10 @@ Fps = Annotated[
     float | None, _option(help="The most frames to look at in a second of video. Default: 10.")
 ]
 Motion = Annotated[bool, _option(help="In video, detect only where the picture has changed.")]
+Rotate = Annotated[
+    int | None,
+    _option(metavar="90|180|270", help="Turn each picture clockwise, for a camera on its side."),
+]
 Insecure = Annotated[
     bool, _option("--insecure", help="Accept any certificate from a camera, as if it were trusted.")
 ]
@@ -81,6 +86,7 @@ class SceneOptions:
     pool: Pool = True
     tiles: Tiles = None
     motion: Motion = True
+    rotate: Rotate = None
     insecure: Insecure = False
 
     def __post_init__(self) -> None:
@@ -91,11 +97,13 @@ class SceneOptions:
         for name in ("detector", "margin", "tiles", "fps"):
             if getattr(self, name) not in (None, []) and not self.detect:
                 raise DropnetError(f"--{name} needs --detect.")
-        for name in ("subject", "min_confidence", "annotate"):
+        for name in ("subject", "min_confidence", "annotate", "rotate"):
             if getattr(self, name) is not None and not (self.boxes or self.detect):
                 raise DropnetError(f"--{name.replace('_', '-')} needs --boxes or --detect.")
         if not (self.motion or self.detect):
             raise DropnetError("--no-motion needs --detect.")
+        if self.rotate not in (None, 90, 180, 270):
+            raise DropnetError(f"--rotate must be 90, 180 or 270, not {self.rotate}.")
         if self.fps is not None and not 0.1 <= self.fps <= 1000:
             raise DropnetError(f"--fps must be from 0.1 to 1000, not {self.fps:g}.")
 
@@ -106,7 +114,9 @@ class SceneOptions:
             from dropnet.tagging.detected_boxes import DetectedBoxes
 
             models, annotator = self._models(pipelines), self._annotator(files)
-            return DetectedBoxes(models, files, annotator, self.fps, motion=self.motion)
+            return DetectedBoxes(
+                models, files, annotator, self.fps, motion=self.motion, rotate=self.rotate
+            )
         (pipeline,) = pipelines
         return self._given(pipeline, files, self.boxes) if self.boxes else WholeImages(files)
 
@@ -134,13 +144,13 @@ class SceneOptions:
         with ExitStack() as stack:
             write = stack.enter_context(live.appending(output)) if output else show
             fps = self.fps or USUAL_FPS
-            frames = live.LiveFrames(paths[0], fps, insecure=self.insecure)
+            frames = live.LiveFrames(paths[0], fps, rotate=self.rotate, insecure=self.insecure)
             tagger = VideoTagger(self._models(pipelines), frames.name, fps, motion=self.motion)
             for number in (signal.SIGINT, signal.SIGTERM):
                 stack.callback(signal.signal, number, signal.signal(number, frames.stop))
             log(f"Watching {frames.name}. Ctrl-C stops.")
             for results in filter(None, live.tag_live(frames, tagger)):
-                write(results)
+                write([replace(result, rotate=self.rotate) for result in results])
         log(f"Looked at {frames.taken:,} of {frames.received:,} frames.")
         if not frames.has_closed(timeout=1):
             os._exit(0)  # All is written, and FFmpeg's wait for a camera cannot be interrupted.
@@ -165,7 +175,7 @@ class SceneOptions:
 
         subject = subject_of(pipeline.model.spec, self.subject)
         listing = read_boxes(boxes, self.classes or (), subject, self.min_confidence)
-        job = GivenBoxes(files, listing, self._annotator(files), pool=self.pool)
+        job = GivenBoxes(files, listing, self._annotator(files), pool=self.pool, rotate=self.rotate)
         if listing.left_out:
             counts = ", ".join(f"{name} ({count:,})" for name, count in listing.left_out.items())
             log(f"Boxes of other classes, which get no record: {counts}. --class chooses.")

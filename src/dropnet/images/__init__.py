@@ -40,6 +40,7 @@ VIDEO_SUFFIXES = (
 # Pillow knows more formats, and hands some of them to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM")
 _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}  # OpenCV's code, by EXIF orientation
+_ORIENTATIONS = {None: 1, 0: 1, 90: 6, 180: 3, 270: 8}  # EXIF's, by clockwise degrees
 _SMALL_BYTES = 2**18
 _HEADER_BYTES = 2**16
 _SMALL_PIXELS = 2**19
@@ -135,6 +136,13 @@ def decode(image: ImageInput, *, bgr: bool = False, for_size: InputSize | None =
     except Exception:
         with _as_image_errors():  # Entered only now, since it would slow every crop.
             raise
+
+
+def rotated(pixels: Pixels, degrees: int | None) -> Pixels:
+    """Turns a picture clockwise."""
+    if degrees not in _ORIENTATIONS:
+        raise ValueError(f"A picture can be rotated by 90, 180 or 270 degrees, not {degrees}.")
+    return _upright(pixels, _ORIENTATIONS[degrees])
 
 
 def count_pixels(encoded: bytes) -> int:

@@ -56,9 +56,12 @@ class LiveFrames:
     first connection fails, it raises `DropnetError`. A frame's time is its arrival's Unix time.
     """
 
-    def __init__(self, address: str, fps: float, *, insecure: bool = False) -> None:
+    def __init__(
+        self, address: str, fps: float, *, rotate: int | None = None, insecure: bool = False
+    ) -> None:
         self.name = public_name(address)
         self._address, self._step, self._verifies = with_password(address), 1 / fps, not insecure
+        self._rotate = rotate
         # No daemon: a thread that is inside FFmpeg as Python exits can crash the process.
         self._reader = threading.Thread(target=self._read, name="dropnet-live")
         self._changed = threading.Condition()
@@ -149,8 +152,8 @@ class LiveFrames:
 
     def _pictures(self) -> _Pictures:
         if is_camera(self._address):
-            return _from_camera(self._address)
-        return _from_stream(self._address, self._verifies)
+            return _from_camera(self._address, self._rotate)
+        return _from_stream(self._address, self._rotate, self._verifies)
 
 
 def tag_live(frames: Iterable[Frame | None], tagger: VideoTagger) -> Iterator[list[Result]]:
@@ -206,14 +209,14 @@ def _end_with_whole_line(file: BinaryIO) -> None:
     file.write(b"\n")
 
 
-def _from_stream(address: str, verifies: bool) -> _Pictures:
+def _from_stream(address: str, rotate: int | None, verifies: bool) -> _Pictures:
     with _connected(address, verifies) as container:
         if container.format.name == "jpeg_pipe" and container.size:
             raise ValueError("it is one picture. Give the address of the camera's stream")
         if container.duration and container.format.name != "rtsp":
             raise ValueError("it is a recording, and not live. Download it, and tag the file")
         stream = best_stream(container)
-        renderer = Renderer(stream.sample_aspect_ratio)
+        renderer = Renderer(stream.sample_aspect_ratio, rotate)
         deadline = time.monotonic() + _KEY_FRAME_TIMEOUT
 
         def own_packets() -> Iterator[Any]:
@@ -262,8 +265,8 @@ def _open_camera(address: str) -> cv2.VideoCapture:
     return cv2.VideoCapture(int(number) if number.isdecimal() else address)
 
 
-def _from_camera(address: str) -> _Pictures:
-    camera, renderer = _open_camera(address), Renderer()
+def _from_camera(address: str, rotate: int | None) -> _Pictures:
+    camera, renderer = _open_camera(address), Renderer(rotate=rotate)
     try:
         while (read := camera.read())[0]:
             yield av.VideoFrame.from_ndarray(cast(Pixels, read[1]), format="bgr24"), renderer

@@ -11,6 +11,7 @@ import numpy as np
 from av.sidedata.sidedata import SideDataContainer
 
 from dropnet.arrays import Pixels
+from dropnet.images import rotated
 
 _HDR_TRANSFERS = (16, 18)  # FFmpeg's numbers for PQ and HLG
 _WIDE_PRIMARIES = (9, 11, 12)  # BT.2020 and the two kinds of P3
@@ -38,10 +39,12 @@ class _Format(NamedTuple):
 class Renderer:
     """Gives a stream's frames deinterlaced, in standard range, with square pixels, and upright.
 
-    Each frame is rendered from itself alone, so any thread may render any of them.
+    Each frame is rendered from itself alone, so any thread may render any of them. `rotate` turns
+    them further, by clockwise degrees.
     """
 
-    def __init__(self, pixel_aspect: Fraction | None = None) -> None:
+    def __init__(self, pixel_aspect: Fraction | None = None, rotate: int | None = None) -> None:
+        self._rotate = rotate
         is_sound = pixel_aspect and 1 / _MOST_STRETCH <= pixel_aspect <= _MOST_STRETCH
         self._stretch = float(pixel_aspect) if pixel_aspect and is_sound else 1.0
         self._checked: _Format | None = None
@@ -51,7 +54,7 @@ class Renderer:
         if self._stretch != 1:
             size = max(round(picture.width * self._stretch), 1), picture.height
             rgb = cast(Pixels, cv2.resize(rgb, size, interpolation=cv2.INTER_CUBIC))
-        return np.ascontiguousarray(_upright(rgb, picture))
+        return rotated(np.ascontiguousarray(_upright(rgb, picture)), self._rotate)
 
     def check(self, picture: av.VideoFrame) -> None:
         """Raises `ValueError` for a frame that cannot be rendered. It tries each format once."""
@@ -67,7 +70,7 @@ class Renderer:
         height, width = _upright(
             np.empty((picture.height, picture.width, 0), np.uint8), picture
         ).shape[:2]
-        return width, height
+        return (height, width) if self._rotate in (90, 270) else (width, height)
 
 
 def _in_rgb(picture: av.VideoFrame) -> Pixels:

@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import product
 from typing import Any, Protocol
 
 import numpy as np
 
 from dropnet.arrays import Floats, Pixels
 from dropnet.errors import DropnetError, ImageError
-from dropnet.images import ImageInput, decode, source_of
+from dropnet.images import ImageInput, decode, rotated, source_of
 from dropnet.images.boxes import Box, Detections, as_boxes
 from dropnet.model.subjects import subject_of
 from dropnet.pipeline import Pipeline, Prepared, failed
@@ -58,16 +60,23 @@ class SceneTagger:
         self.detector, self.subject = detector, detector.subject
 
     def tag(
-        self, image: ImageInput, *, bgr: bool = False, source: str | None = None
+        self,
+        image: ImageInput,
+        *,
+        bgr: bool = False,
+        source: str | None = None,
+        rotate: int | None = None,
     ) -> list[Result]:
         """A record for each person or face from left to right, or one that says why not."""
-        items = self.prepare(source_of(image, source), image, bgr=bgr)
-        return results_of(self.pipeline.tag_in_batches(items))
+        items = self.prepare(source_of(image, source), image, bgr=bgr, rotate=rotate)
+        return results_of(batch.of_rotated(rotate) for batch in self.pipeline.tag_in_batches(items))
 
-    def prepare(self, source: str, image: ImageInput, *, bgr: bool = False) -> list[Prepared]:
+    def prepare(
+        self, source: str, image: ImageInput, *, bgr: bool = False, rotate: int | None = None
+    ) -> list[Prepared]:
         """Decodes, detects and cuts. It gives at least one item, like `tag`."""
         try:
-            pixels = decode(image, bgr=bgr)
+            pixels = rotated(decode(image, bgr=bgr), rotate)
         except ImageError as error:
             return failed(source, Reason.of(error))
         return self.crops(source, pixels, self.detect(pixels)) or [self.nothing_in(source)]
@@ -120,6 +129,10 @@ def scene_taggers(
             except NotADetector:
                 if name == waiting[-1]:
                     raise
+    for name, folder in product(devices, filter(os.path.isdir, detectors)):
+        if name not in opened:  # A folder may hold a file for each subject.
+            with suppress(NotADetector):
+                opened[name] = open_detector(name, folder, device=devices[name], **options)
     for name in devices.keys() - opened:
         opened[name] = open_detector(name, device=devices[name], **options)
     return [SceneTagger(p, opened[name]) for p, name in zip(pipelines, subjects, strict=True)]

@@ -82,8 +82,8 @@ class _Gaps:
 class Video:
     """Yields the frames that can be read. Afterwards `error` tells if those were not all."""
 
-    def __init__(self, path: str) -> None:
-        self._path = path
+    def __init__(self, path: str, rotate: int | None = None) -> None:
+        self._path, self._rotate = path, rotate
         self._end = 0.0  # the last time in any of the file's streams
         self._has_broken_packet = False
         self.error: ImageError | None = None
@@ -104,7 +104,7 @@ class Video:
 
     def _frames(self, container: InputContainer, stream: av.VideoStream) -> Iterator[Frame]:
         step, length = 1 / float(stream.guessed_rate or _USUAL_RATE), _stated_length(stream)
-        renderer = Renderer(stream.sample_aspect_ratio)
+        renderer = Renderer(stream.sample_aspect_ratio, self._rotate)
         number, due, clock, gaps = 0, 0.0, _Clock(), _Gaps(step)
         for packet in packets(self._own_packets(container, stream)):
             try:

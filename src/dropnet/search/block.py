@@ -51,6 +51,8 @@ def checked(result: Result) -> Result:
     """Raises `ValueError` for a record whose fields have the right types but make no sense."""
     if result.box is not None and len(result.box) != 4:
         raise ValueError(f"the box {result.box} is not x1, y1, x2, y2")
+    if result.rotate not in (None, 90, 180, 270):
+        raise ValueError(f"{result.rotate} is no rotation")
     if result.vector is not None and len(result.vector) != len(result.scores or ()):
         raise ValueError("its vector and its scores differ in length")
     times = [result.time or 0]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from dropnet.arrays import Pixels
 from dropnet.errors import ImageError, needs_extra
 from dropnet.files import path_text
-from dropnet.images import decode, is_video
+from dropnet.images import decode, is_video, rotated
 from dropnet.images.boxes import Detections
 from dropnet.images.walk import ImageWalk
 from dropnet.pipeline import Pipeline, failed
@@ -37,6 +37,7 @@ class DetectedBoxes:
         fps: float | None = None,
         *,
         motion: bool = True,
+        rotate: int | None = None,
     ) -> None:
         self._models, self._annotator, self._fps = models, annotator, fps or USUAL_FPS
         self.files, self._motion = files, motion
@@ -55,18 +56,21 @@ class DetectedBoxes:
         }
         self.settings |= {"tiles": detectors[0].tiles} if detectors[0].tiles else {}
         self.settings |= {} if motion else {"motion": False}
+        self._rotate = rotate
+        self.settings |= {"rotate": rotate} if rotate else {}
 
     def run(self, pipelines: Sequence[Pipeline], paths: Iterable[str]) -> Iterator[Tagged]:
         models = self._models.around(pipelines)
         for are_videos, run in groupby(paths, is_video):
             if are_videos:
-                yield from (part for path in run for part in self._tag_video(models, path))
+                parts: Iterable[Tagged] = (p for path in run for p in self._tag_video(models, path))
             else:
-                yield from map_in_order(partial(self._tag_image, models), run, models.threads)
+                parts = map_in_order(partial(self._tag_image, models), run, models.threads)
+            yield from (part.of_rotated(self._rotate) for part in parts)
 
     def _tag_image(self, models: SceneModels, path: str) -> Tagged:
         try:
-            pixels = decode(path)
+            pixels = rotated(decode(path), self._rotate)
         except ImageError as error:
             return Tagged([path], [_failure(models, path, error)])
         batches = models.tag(path_text(path), pixels)
@@ -78,7 +82,7 @@ class DetectedBoxes:
         """A track's record comes when the track ends."""
         from dropnet.scenes.video import Video
 
-        source, video, annotator = path_text(path), Video(path), self._annotator
+        source, video, annotator = path_text(path), Video(path, self._rotate), self._annotator
         tagger = VideoTagger(
             models, source, self._fps, motion=self._motion, keeps_pixels=bool(annotator)
         )

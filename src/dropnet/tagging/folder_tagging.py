@@ -58,7 +58,10 @@ def tag_into_file(
     """Tags what the output does not hold yet. With several `cores`, worker processes do it."""
     job = job or WholeImages(images)
     layout = ResultLayout.of(
-        pipelines, has_boxes=job.has_boxes, has_crossings="lines" in job.settings
+        pipelines,
+        has_boxes=job.has_boxes,
+        has_crossings="lines" in job.settings,
+        is_rotated="rotate" in job.settings,
     )
     settings = _settings(pipelines, images, job)
     with open_result_file(output, layout, settings, restart=restart) as file:

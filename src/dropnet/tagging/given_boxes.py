@@ -13,7 +13,7 @@ from dropnet.errors import ImageError, needs_extra
 from dropnet.files import path_text, sha256
 from dropnet.formats.box_files import BoxList, ListedBox, match
 from dropnet.formats.recordings import recordings_of
-from dropnet.images import decode, is_video
+from dropnet.images import decode, is_video, rotated
 from dropnet.images.boxes import Box
 from dropnet.images.walk import ImageWalk
 from dropnet.pipeline import Pipeline, Prepared, failed
@@ -53,18 +53,20 @@ class GivenBoxes:
         annotator: Annotator | None = None,
         *,
         pool: bool = True,
+        rotate: int | None = None,
     ) -> None:
-        self._annotator = annotator
+        self._annotator, self._rotate = annotator, rotate
         paths = list(files)
         self.matches = matches = match(listing, paths, files.paths)
         self.files = [path for path in paths if path in matches.boxes or path in matches.frames]
         self.without_boxes = len(paths) - len(self.files)
         self.pools = pool and any(box.track_id for box in listing.every_box())
         self.independent_files = not (self.pools or matches.frames)
-        self.settings = {
+        self.settings: dict[str, object] = {
             "boxes": listing.fingerprint,
             "annotate": annotator and path_text(annotator.folder.resolve()),
         } | ({"pool": True} if self.pools else {})
+        self.settings |= {"rotate": rotate} if rotate else {}
         # Ids are pooled within a video, or within the images that are one video's frames.
         stills = [path for path in self.files if self.pools and not is_video(path)]
         stated = [next((box.recording for box in matches.boxes[path]), "") for path in stills]
@@ -76,12 +78,13 @@ class GivenBoxes:
     def run(self, pipelines: Sequence[Pipeline], paths: Iterable[str]) -> Iterator[Tagged]:
         (pipeline,) = pipelines
         if not self.pools:
-            return self._run(pipeline, paths)
+            return (part.of_rotated(self._rotate) for part in self._run(pipeline, paths))
         # A job that resumes goes through a recording's finished frames again, to refill its pools.
         wanted = set(paths)
         begun = {self._recordings[path] for path in wanted & self._recordings.keys()}
         again = (p for p in self.files if p in wanted or self._recordings.get(p) in begun)
-        return (part for part in self._run(pipeline, again) if part.paths[0] in wanted)
+        parts = self._run(pipeline, again)
+        return (part.of_rotated(self._rotate) for part in parts if part.paths[0] in wanted)
 
     def _run(self, pipeline: Pipeline, paths: Iterable[str]) -> Iterator[Tagged]:
         new_pool = partial(TrackPool, pipeline, max_age=_MAX_AGE)
@@ -112,7 +115,7 @@ class GivenBoxes:
         path, number = numbered
         source, listed = path_text(path), self.matches.boxes[path]
         try:
-            pixels = decode(path)
+            pixels = rotated(decode(path), self._rotate)
         except ImageError as error:
             return path, _Cut(None, [pipeline.tag([_failed(source, box, error) for box in listed])])
         items = _crops(pipeline, source, pixels, listed, (pixels.shape[1], pixels.shape[0]))
@@ -121,7 +124,11 @@ class GivenBoxes:
     def _video(self, pipeline: Pipeline, path: str, tracks: TrackPool) -> Iterator[Tagged]:
         with needs_extra("video"):
             from dropnet.scenes.video import Video, no_such_frame
-        source, video, waiting = path_text(path), Video(path), dict(self.matches.frames[path])
+        source, video, waiting = (
+            path_text(path),
+            Video(path, self._rotate),
+            dict(self.matches.frames[path]),
+        )
         annotator = self._annotator
 
         def cut(frame: "Frame") -> tuple["Frame", _Cut]:

@@ -16,6 +16,9 @@ class Tagged(NamedTuple):
     batches: list[Batch]
     progress: float = 1  # within a video: 1 with its last records alone
 
+    def of_rotated(self, degrees: int | None) -> "Tagged":
+        return self._replace(batches=[batch.of_rotated(degrees) for batch in self.batches])
+
 
 class Job(Protocol):
     """It is given its pipelines, so that each worker process can run it on its own ones."""
