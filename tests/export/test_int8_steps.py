@@ -45,14 +45,23 @@ def values(model, name):
     return next(tensor_values(model, [name], smooth_crops(1), batch_size=64))[name]
 
 
-def test_equalising_evens_out_channels_and_keeps_the_result(model):
-    def unevenness(model):
-        peaks = np.abs(values(model, "sum")).max(axis=(0, 2, 3))
-        return peaks.max() / peaks.min()
+def unevenness(model):
+    peaks = np.abs(values(model, "sum")).max(axis=(0, 2, 3))
+    return peaks.max() / peaks.min()
 
+
+def test_equalising_evens_out_channels_and_keeps_the_result(model):
     even, expected = equalised(model, smooth_crops(0)), values(model, "out")
     assert unevenness(even) < 2 < 5 < unevenness(model)
     np.testing.assert_allclose(values(even, "out"), expected, atol=1e-5 * np.abs(expected).max())
+
+
+def test_a_small_shortcut_does_not_keep_a_sum_uneven(model):
+    """The shortcut is largest in the channels in which the far larger branch is smallest."""
+    index = GraphIndex(model)
+    index.set("w0", index.get("w0")[::-1])
+    index.set("w3", 100 * index.get("w3"))
+    assert unevenness(equalised(model, smooth_crops(0))) < 1.5 < 5 < unevenness(model)
 
 
 def test_rounded_weights_lie_on_the_grid_and_beat_nearest_rounding(model):

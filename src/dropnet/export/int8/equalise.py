@@ -46,7 +46,10 @@ def equalised(model: onnx.ModelProto, crops: Crops) -> onnx.ModelProto:
     for stream in streams:
         # What a ReLU is about to cut off is never stored in 8 bits.
         stored = [powers[name] for name in stream.tensors if not index.feeds_only_relu(name)]
-        shares = np.mean([power / power.max().clip(min=1e-200) for power in stored], axis=0)
+        # The errors of a sum and of its terms count alike, and the largest of them has the
+        # coarsest steps. So a channel's magnitude is that of the tensor in which it is largest.
+        largest = np.max(stored, axis=0)
+        shares = largest / largest.max().clip(min=1e-200)
         _rescale(index, stream, (shares ** (1 / 8)).clip(min=_MIN_SCALE))
     return model
 
