@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from support import PEOPLE, changed
+from PIL import Image
+from support import PEOPLE, changed, use_runner
 
 from dropnet import Tagger
 from dropnet.model.thresholds import DecisionRule
@@ -34,6 +35,14 @@ def test_tagging_withholds_what_is_below_the_crop_floor(model_copy, tagger):
     floor = float(np.median(tops))
     results = Tagger(changed(model_copy, crop_floor=floor)).tag(PEOPLE)
     assert [bool(result.withheld) for result in results] == [top < floor for top in tops]
+
+
+def test_tagging_holds_a_wide_picture_to_the_higher_floor(model_copy):
+    tagger = Tagger(changed(model_copy, crop_floor=0.08))
+    use_runner(tagger, lambda crops: np.full((len(crops), 30), 0.2, np.float32))
+    upright = Image.open(PEOPLE[0])
+    results = tagger.tag([upright, upright.resize((200, 100))])
+    assert [bool(result.withheld) for result in results] == [False, True]
 
 
 def test_a_missing_subject_is_taken_from_the_training_data(model_copy):

@@ -162,6 +162,7 @@ class ModelSpec(Vocabulary, frozen=True):
     tags_per_positive: float | None = None  # The cap on predicted over true positives, under `f1`.
     equal_error_rate: tuple[str, ...] = ()  # Their `f1` thresholds treat both classes alike.
     min_thresholds: dict[str, Probability] = {}  # The least that a fit gives, under `f1`.
+    migrated_from: str = ""  # The hash of the spec that it replaces, as for a `ModelFile`.
 
     def __post_init__(self) -> None:
         super().__post_init__()
