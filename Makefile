@@ -33,7 +33,7 @@ gpu-check:
 
 # Holds our calls and configs to NVIDIA's own packages. They exist for Linux, up to Python 3.12.
 bindings-check: $(BINDINGS)/.complete
-	$(BIN)/python -m pytest tests/runners/test_bindings.py tests/runners/test_triton.py
+	$(BIN)/python -m pytest tests/runners/test_bindings.py tests/export/nvidia/test_triton.py
 	PYTHONPATH=$(BINDINGS)/cuda-12 $(BIN)/python -m pytest tests/runners/test_bindings.py -k cuda
 
 $(BINDINGS)/.complete: FETCH = $(BIN)/python -m pip install --quiet --no-deps --upgrade --target
