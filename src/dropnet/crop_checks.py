@@ -57,13 +57,6 @@ def _grid(height: int, width: int) -> Indices:
     return places[np.ix_(sampled(height), sampled(width))].reshape(-1, 3).T.copy()
 
 
-def unseen_colours(spec: ModelSpec, crops: Crops) -> NDArray[np.bool_]:
-    """[N, A]: true for each attribute that needs colour, on each crop that has none."""
-    if not spec.needs_colour or not (monochrome := lacks_colour(crops)).any():
-        return np.zeros((len(crops), len(spec.attributes)), np.bool_)
-    return monochrome[:, None] & np.isin(spec.attributes, spec.needs_colour)
-
-
 def mask_colours(spec: ModelSpec, crops: Crops, scores: Scores) -> Scores:
     """The scores, with 0 for each colour that a crop cannot show, and for no other colour."""
     return mask_columns(spec.colour_columns(), crops, scores)
