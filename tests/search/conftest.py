@@ -1,4 +1,5 @@
 import sys
+from functools import partial
 from pathlib import Path
 from subprocess import CompletedProcess
 
@@ -12,6 +13,7 @@ from dropnet.tagging.layout import ModelInfo, ResultLayout
 from dropnet.tagging.resuming import open_result_file
 
 NAMES = ("hat", "backpack", "upper_red")
+BODY_AND_FACE = {"body": ["any_bag"], "face": ["smiling"]}
 
 
 def record(source, hat=0.1, backpack=0.1, upper_red=0.1, **place):
@@ -28,10 +30,29 @@ def write_results(name, results, models=None, marks=None):
         for model, names in (models or {"small": NAMES}).items()
     )
     attributes = tuple(dict.fromkeys(name for model in about for name in model.attributes))
-    layout = ResultLayout(attributes, about, has_boxes=True)
+    lines = any(result.track and result.track.crossings for result in results)
+    layout = ResultLayout(attributes, about, has_boxes=True, has_crossings=lines)
     with open_result_file(Path(name), layout, {"job": 1}) as file:
         file.add(file.encode(as_batches(results, attributes)))
     return Path(name)
+
+
+def part(model, source, person, yes, **place):
+    """A record of a job with the two models of `BODY_AND_FACE`."""
+    (name,) = BODY_AND_FACE[model]
+    place.setdefault("box", [0, 0, 40, 90] if model == "body" else [10, 5, 30, 25])
+    scores = {name: 0.9 if yes else 0.2}
+    return Result(source, [name] * yes, [yes], scores, model=model, person=person, **place)
+
+
+@pytest.fixture(name="part")
+def _part():
+    return part
+
+
+@pytest.fixture
+def write_parts(write_results):
+    return partial(write_results, models=BODY_AND_FACE)
 
 
 @pytest.fixture(name="record")
@@ -63,14 +84,19 @@ def street(write_results):
 
 
 @pytest.fixture
-def find(monkeypatch, capfdbinary):
-    """Runs the command in this process, which saves a second each time."""
+def run(monkeypatch, capfdbinary):
+    """Runs a command in this process, which saves a second each time."""
 
-    def find(*arguments):
-        monkeypatch.setattr(sys, "argv", ["dropnet", "find", *map(str, arguments)])
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["dropnet", *map(str, arguments)])
         with pytest.raises(SystemExit) as stopped:
             main()
         out, err = (text.decode(errors="surrogateescape") for text in capfdbinary.readouterr())
         return CompletedProcess(arguments, stopped.value.code, out, err)
 
-    return find
+    return run
+
+
+@pytest.fixture
+def find(run):
+    return partial(run, "find")

@@ -355,8 +355,9 @@ def test_sorted_scores_do_not_misname_the_vector(write_results, find):
     results = [with_a_hidden_attribute("a", 0.9, 0.1), with_a_hidden_attribute("b", 0.1, 0.9)]
     lines = [json.dumps(result.to_dict(), sort_keys=True) + "\n" for result in results]
     Path("r.jsonl").write_text("".join(lines))
-    assert find("r.jsonl", "hat").stdout == "b\n"
-    assert "the scores were sorted" in find("r.jsonl", "young").stderr
+    done = find("r.jsonl", "hat")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "line 2: its vector lacks one of its tags, so the scores were sorted" in done.stderr
 
 
 def test_a_tag_that_was_corrected_in_the_csv_counts(record, write_results, find):
@@ -378,6 +379,60 @@ def test_each_record_is_searched_by_its_own_model(name, small_blocks, write_resu
     done = find(name, "--not", "cap")
     assert done.stdout == "b\n"
     assert "1 of 2 scored records. Left out: 100 for which an attribute" in done.stderr
+
+
+@in_each_format
+def test_a_face_is_joined_to_its_person(name, part, write_parts, find):
+    write_parts(
+        name,
+        [
+            part("face", "both", 1, 1),
+            *(part("body", "apart", 1, 1), part("body", "apart", 2, 0)),
+            *(part("face", "apart", 1, 0), part("face", "apart", 2, 1)),
+            *(part("body", "no face", 1, 1), part("face", "no body", None, 1)),
+            part("body", "both", 1, 1),
+        ],
+    )
+    done = find(name, "smiling", "any_bag")
+    assert done.stdout == "both\n"
+    assert "1 of 3 scored records. Left out: 2 for which" in done.stderr
+    assert find(name, "any_bag", "--not", "smiling").stdout == "apart\n"
+    joined = json.loads(find(name, "smiling", "any_bag", "--json").stdout)
+    assert (joined["model"], joined["box"]) == ("body+face", [0, 0, 40, 90])
+    assert joined["scores"] == {"smiling": 0.9, "any_bag": 0.9}
+
+
+@in_each_format
+def test_times_are_logged_and_the_pipe_gets_only_paths(name, record, write_results, find):
+    results = [
+        record("v.mp4", 0.7, frame=1, time=62.0, track=Track(1, 61.5, 70.0, 9)),
+        record("v.mp4", 0.9, frame=9, time=5.0),
+        record("a.png", 0.8),
+    ]
+    done = find(write_results(name, results), "hat")
+    assert done.stdout == "v.mp4\na.png\n"
+    assert "records.\nv.mp4: 0:05.0\nv.mp4: 1:01.5 to 1:10.0\nEach file" in done.stderr
+
+
+@in_each_format
+def test_without_a_match_the_nearest_are_offered(name, small_blocks, record, write_results, find):
+    results = [record(f"{n}.mp4", n / 1000, frame=1, time=float(n)) for n in range(400)]
+    done = find(write_results(name, results), "hat", "--before", 300)
+    assert (done.returncode, done.stdout) == (0, "")
+    nearest = [line.split()[6] for line in done.stderr.splitlines() if "Nearest" in line]
+    assert nearest == ["300.mp4", "299.mp4", "298.mp4"]
+    assert (
+        "Nearest" not in find(write_results(f"2{name}", [*results, record("a", 1)]), "hat").stderr
+    )
+
+
+def test_a_retyped_csv_loses_no_tag_in_silence(record, write_results, find, caplog):
+    text = write_results("r.csv", [record("a", 0.9, upper_red=0.9)]).read_text()
+    Path("words.csv").write_text(text.replace(".upper_red", ".upper red"))
+    assert json.loads(find("words.csv", "--json").stdout)["tags"] == ["hat", "upper red"]
+    Path("bare.csv").write_text(text.replace('"tags",', "").replace('"hat|upper_red",', ""))
+    assert json.loads(find("bare.csv", "--json").stdout)["tags"] == ["hat", "upper_red"]
+    assert "lacks the column tags" in caplog.text
 
 
 @pytest.mark.slow

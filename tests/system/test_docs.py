@@ -34,6 +34,7 @@ CHEAP_PAGES = [
         f"docs/guide/{name}.md"
         for name in ("audit", "boxes", "detection", "search", "training", "video")
     ),
+    "docs/guide/counting-and-converting.md",
     "export/triton.md",
 ]
 PYTHON_PAGES = [

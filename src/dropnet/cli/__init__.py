@@ -19,6 +19,8 @@ from dropnet.cli.audit import audit
 from dropnet.cli.bench import bench
 from dropnet.cli.calibrate import calibrate
 from dropnet.cli.console import log
+from dropnet.cli.convert import convert
+from dropnet.cli.count import count
 from dropnet.cli.deploy import deepstream, triton
 from dropnet.cli.engine import engine
 from dropnet.cli.evaluate import evaluate
@@ -42,7 +44,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _COMMANDS: dict[str, list[Callable[..., None]]] = {
-    "Use a model": [tag, find, serve, info],
+    "Use a model": [tag, find, count, convert, serve, info],
     "Make or adapt a model": [label, extend, calibrate, train, audit, export],
     "Deploy": [engine, triton, deepstream],
     "Measure": [evaluate, bench],

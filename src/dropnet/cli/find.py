@@ -2,6 +2,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import tee
 from pathlib import Path
 from tempfile import TemporaryFile, gettempdir
 from typing import TYPE_CHECKING, Annotated, Any
@@ -16,22 +17,38 @@ if TYPE_CHECKING:
     from dropnet.arrays import Indices
     from dropnet.search.block import Block
     from dropnet.search.gallery import Match
-    from dropnet.search.query import Query
+    from dropnet.search.query import Condition, Query
     from dropnet.search.ranking import Ranking
 
+CUT_OFF = "The last record is cut off and left out. To finish the job, repeat its dropnet tag."
 _TABLE_ROWS = 20
 _GALLERY_CARDS = 100_000
 
+Results = Annotated[Path, Argument(help="A result file from dropnet tag.")]
+Attributes = Annotated[
+    list[str] | None,
+    Argument(help="The attributes that a match has. Join alternatives with 'or'."),
+]
+Without = Annotated[
+    list[str] | None, Option("--not", help="An attribute that a match lacks. May be repeated.")
+]
+MinScore = Annotated[
+    float | None, Option(min=0, max=1, help="Leave out the matches that score less.")
+]
+After = Annotated[
+    str | None, Option(metavar="TIME", help="Seen from this time on: 1:30, or a date if live.")
+]
+Before = Annotated[str | None, Option(metavar="TIME", help="Seen up to this time.")]
+Start = Annotated[
+    Path | None,
+    Option("--from", exists=True, file_okay=False, help="The folder in which tag ran."),
+]
+
 
 def find(
-    results: Annotated[Path, Argument(help="A result file from dropnet tag.")],
-    attributes: Annotated[
-        list[str] | None,
-        Argument(help="The attributes that a match has. Join alternatives with 'or'."),
-    ] = None,
-    without: Annotated[
-        list[str] | None, Option("--not", help="An attribute that a match lacks. May be repeated.")
-    ] = None,
+    results: Results,
+    attributes: Attributes = None,
+    without: Without = None,
     like: Annotated[
         Path | None,
         Option(metavar="IMAGE", help="Rank by similarity to this crop. Needs tag --embeddings."),
@@ -39,13 +56,9 @@ def find(
     model: Annotated[
         str | None, Option("--model", "-m", help="For --like: the file's model, if it has moved.")
     ] = None,
-    min_score: Annotated[
-        float | None, Option(min=0, max=1, help="Leave out the matches that score less.")
-    ] = None,
-    after: Annotated[
-        str | None, Option(metavar="TIME", help="Seen from this time on: 1:30, or a date if live.")
-    ] = None,
-    before: Annotated[str | None, Option(metavar="TIME", help="Seen up to this time.")] = None,
+    min_score: MinScore = None,
+    after: After = None,
+    before: Before = None,
     output: Annotated[
         Path | None, Option("--output", "-o", help="Write a gallery to this .html file.")
     ] = None,
@@ -57,10 +70,7 @@ def find(
             show_default=f"all in a pipe, {_TABLE_ROWS} in a table, {_GALLERY_CARDS} in a gallery",
         ),
     ] = None,
-    start: Annotated[
-        Path | None,
-        Option("--from", exists=True, file_okay=False, help="The folder in which tag ran."),
-    ] = None,
+    start: Start = None,
     as_json: Annotated[
         bool, Option("--json", help="Print whole records, with their boxes and tracks.")
     ] = False,
@@ -72,9 +82,10 @@ def find(
 
     Example: dropnet find tags.csv upper_red or upper_blue backpack --not hat -o gallery.html
     """
-    from dropnet.search.query import Example, Query, parse_conditions, parse_time
-    from dropnet.search.ranking import rank
-    from dropnet.search.reading import has_attribute, read_blocks
+    from dropnet.search.people import people_in, spans_models
+    from dropnet.search.query import Example, Query, parse_time
+    from dropnet.search.ranking import rank, sources_and_times
+    from dropnet.search.reading import Records, read_blocks
     from dropnet.search.sources import find_start, path_of
 
     if bool(output) + as_json + null > 1:
@@ -85,13 +96,18 @@ def find(
         from dropnet.search.gallery import check_replaceable
 
         check_replaceable(output)
-    _check_or_after_not(sys.argv)
-    conditions = parse_conditions(attributes or (), without or (), partial(has_attribute, results))
+    conditions = read_conditions(results, attributes, without)
     example = Example.of(like, results, model) if like else None
     query = Query(conditions, min_score, parse_time(after), parse_time(before), example)
-    if unfinished_mark(results).exists():
-        log(f"{results} is not finished. Wait for dropnet tag, or repeat its command.")
-    blocks = read_blocks(results, list(query.asked), embeddings=bool(example))
+    note_if_unfinished(results)
+    names = list(query.asked)
+    blocks = read_blocks(results, names, embeddings=bool(example))
+    if len(conditions) > 1:
+        # A pipe cannot be read twice.
+        blocks, ahead = tee(blocks) if results.is_fifo() else (blocks, read_blocks(results, names))
+        if spans_models(ahead):
+            blocks = people_in(Records(blocks), names)
+        del ahead
 
     def start_of(sources: Iterable[str]) -> str:
         return str(start) if start else find_start(results, sources)
@@ -110,47 +126,67 @@ def find(
         elif found.best:
             _print_table(found, folder)
     else:
-        named = rank(blocks, query, lambda block, rows: block.sources(rows), limit)
-        sources = dict.fromkeys(named.best)
+        named = rank(blocks, query, sources_and_times, limit)
+        sources = dict.fromkeys(source for source, _ in named.best)
         folder = start_of(sources)
         _log_summary(named, query)
+        for source, when in named.best[:_TABLE_ROWS]:
+            if when:
+                log(f"{path_of(source, folder)}: {when}")
         if len(sources) < len(named.best):
             log("Each file is named once. For its boxes or tracks, add --json or -o FILE.html.")
         _print_paths([path_of(source, folder) for source in sources], "\0" if null else "\n")
 
 
-def _check_or_after_not(words: list[str]) -> None:
-    """Refuses `bag --not hat or cap`, which would reach us as `bag or cap --not hat`."""
-    words = [part for word in words for part in word.split("=", 1)]
+def read_conditions(
+    results: Path, attributes: list[str] | None, without: list[str] | None
+) -> "tuple[Condition, ...]":
+    from dropnet.search.query import parse_conditions
+    from dropnet.search.reading import has_attribute
+
+    # `bag --not hat or cap` would reach us as `bag or cap --not hat`.
+    words = [part for word in sys.argv for part in word.split("=", 1)]
     for option, name, word in zip(words, words[1:], words[2:], strict=False):
         if option == "--not" and word.lower() == "or":
             raise DropnetError(f"--not takes one attribute. Write: --not {name} --not OTHER")
+    return parse_conditions(attributes or (), without or (), partial(has_attribute, results))
 
 
-def _log_summary(found: "Ranking[Any]", query: "Query") -> None:
-    if found.cut_off:
-        log("The last record is cut off and left out. To finish the job, repeat its dropnet tag.")
+def note_if_unfinished(results: Path) -> None:
+    if unfinished_mark(results).exists():
+        log(f"{results} is not finished. Wait for dropnet tag, or repeat its command.")
+
+
+def summary(found: "Ranking[Any]", query: "Query", unit: str, names: Iterable[str]) -> list[str]:
+    """What was found and what was left out, and which of `names` are unreliable."""
     asked = f" for {query}" if str(query) else ""
-    summary = f"Matches{asked}: {found.matches:,} of {found.comparable:,} scored records."
-    if len(found.best) < found.matches:
-        summary += f" These are the first {len(found.best):,}; --limit sets how many."
+    text = f"Matches{asked}: {found.matches:,} of {found.comparable:,} {unit}."
+    if 0 < len(found.best) < found.matches:
+        text += f" These are the first {len(found.best):,}; --limit sets how many."
     if not found.scored:
-        summary += " A record that is withheld or has an error never matches."
+        text += " A record that is withheld or has an error never matches."
     if others := found.scored - found.comparable:
-        summary += (
+        text += (
             f" Left out: {others:,} for which an attribute of the search is unknown, "
             "or whose model lacks it."
         )
     if found.timeless:
-        summary += f" Left out: {found.timeless:,} that are not from a video, and have no time."
+        text += f" Left out: {found.timeless:,} that are not from a video, and have no time."
     if found.below_min_score:
-        summary += f" Left out: {found.below_min_score:,} with a lower score."
+        text += f" Left out: {found.below_min_score:,} with a lower score."
     if found.scored and not found.matches and len(query.conditions) > 1:
         alone = ", ".join(f"{name} {count:,}" for name, count in found.meeting.items())
-        summary += f" Each alone: {alone}."
-    log(summary)
-    if marked := [name for name in query.asked if name in (found.unreliable or ())]:
-        log(f"The model marks {', '.join(marked)} as unreliable, so check the matches by eye.")
+        text += f" Each alone: {alone}."
+    lines = [CUT_OFF, text] if found.cut_off else [text]
+    if marked := ", ".join(name for name in names if name in (found.unreliable or ())):
+        lines.append(f"The model marks {marked} as unreliable, so check the matches by eye.")
+    return lines
+
+
+def _log_summary(found: "Ranking[Any]", query: "Query") -> None:
+    log("\n".join(summary(found, query, "scored records", query.asked)))
+    for score, (source, when) in () if found.matches else found.nearest:
+        log(f"Nearest, with a score of {score:.2f}: {source} {when}".rstrip())
 
 
 def _print_paths(paths: list[str], end: str) -> None:

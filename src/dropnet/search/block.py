@@ -74,6 +74,13 @@ def check_scores(block: Block, where: str, first: int) -> None:
             )
 
 
+def decisions_of(result: Result) -> dict[str, bool | None]:
+    """Yes or no for each attribute, and None where it is unknown."""
+    vector = result.vector or [name in result.tags for name in result.scores]
+    decisions = dict(zip(result.scores, map(bool, vector), strict=True))
+    return decisions | dict.fromkeys(result.unknown or ())
+
+
 def span_of(result: Result) -> tuple[float | None, float | None]:
     """The first and last second of a track, or the time of a single frame."""
     return (result.track.start, result.track.end) if result.track else (result.time, result.time)

@@ -18,7 +18,7 @@ from dropnet.search.reading import check_is_there
 
 _WORD = re.compile(r"\||[^\s|]+")
 _TIME = re.compile(r"(\d{1,6}:){0,2}\d{1,11}(\.\d*)?", re.ASCII)
-_UNIX_TIMES = 1e8  # Live input has Unix times. No video is this long.
+UNIX_TIMES = 1e8  # Live input has Unix times. No video is this long.
 _TIME_ADVICE = (
     "For a video file, write 90, 1:30 or 0:01:30. For live input, write 2026-05-31T14:30."
 )
@@ -117,9 +117,9 @@ class Query:
 
     def overlaps(self, starts: Floats, ends: Floats) -> Decisions:
         """Which of these spans of time reach into the query's."""
-        is_live = ends[~np.isnan(ends)] >= _UNIX_TIMES
+        is_live = ends[~np.isnan(ends)] >= UNIX_TIMES
         for bound in (self.after, self.before):
-            if bound is not None and (is_live != (bound >= _UNIX_TIMES)).any():
+            if bound is not None and (is_live != (bound >= UNIX_TIMES)).any():
                 raise DropnetError(f"The file's times are of another kind. {_TIME_ADVICE}")
         latest = np.inf if self.before is None else self.before
         return (ends >= (self.after or 0)) & (starts <= latest)
@@ -187,7 +187,7 @@ def parse_time(text: str | None) -> float | None:
 
 def clock(seconds: float) -> str:
     """Writes a time in a video as `M:SS.S` or `H:MM:SS.S`, and a Unix time as a local one."""
-    if seconds >= _UNIX_TIMES:
+    if seconds >= UNIX_TIMES:
         return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
     minutes, tenths = divmod(round(seconds * 10), 600)
     hours, minutes = divmod(minutes, 60)

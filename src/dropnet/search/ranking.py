@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -10,9 +11,11 @@ import numpy as np
 from dropnet.arrays import Embeddings, Floats, Indices, Scores
 from dropnet.errors import DropnetError
 from dropnet.search.block import Block
-from dropnet.search.query import Query
+from dropnet.search.query import Query, clock
 
 Kept = TypeVar("Kept")
+_Named = tuple[str, str | None]  # a source, and the times in it
+_NEAREST, _WITH_TIMES = 3, 20
 
 
 @dataclass
@@ -29,6 +32,7 @@ class Ranking(Generic[Kept]):
     timeless: int = 0  # those that meet the conditions, but have no time to compare
     unreliable: frozenset[str] | None = None  # None if the file does not say
     cut_off: bool = False
+    nearest: list[tuple[float, _Named]] = field(default_factory=list)  # while nothing matches
 
 
 def rank(
@@ -48,7 +52,7 @@ def rank(
         kept_scores[:] = [found.scores]
 
     for block in blocks:
-        rows, scores = _match(block, query, found)
+        rows, scores = matches_of(block, query, found)
         better = np.flatnonzero(scores > to_beat)
         if len(better := better[_highest_first(scores[better])[:limit]]):
             found.best += keep(block, rows[better])
@@ -60,7 +64,7 @@ def rank(
     return found
 
 
-def _match(block: Block, query: Query, found: Ranking[Kept]) -> tuple[Indices, Scores]:
+def matches_of(block: Block, query: Query, found: Ranking[Kept]) -> tuple[Indices, Scores]:
     """Gives the block's matching rows with their scores, and adds its counts to `found`."""
     is_match, scores = block.scored.copy(), np.ones(len(block.scored))
     for condition in query.conditions:
@@ -87,7 +91,29 @@ def _match(block: Block, query: Query, found: Ranking[Kept]) -> tuple[Indices, S
         found.below_min_score += int(is_low.sum())
         rows = rows[~is_low]
     found.matches += len(rows)
+    if query.conditions and not (found.matches or query.example):
+        _note_nearest(block, query, scores, found.nearest)
     return rows, scores[rows]
+
+
+def _note_nearest(
+    block: Block, query: Query, scores: Scores, nearest: list[tuple[float, _Named]]
+) -> None:
+    """Keeps the records that most probably meet the conditions, within the query's times."""
+    rows = np.flatnonzero(scores > (nearest[-1][0] if len(nearest) == _NEAREST else 0))
+    rows = rows[block.scored[rows]]
+    if query.has_times and len(rows):
+        rows = rows[query.overlaps(*block.spans(rows).T)]
+    rows = rows[_highest_first(scores[rows])[:_NEAREST]]
+    nearest += zip(scores[rows].tolist(), sources_and_times(block, rows), strict=True)
+    nearest[:] = sorted(nearest, key=lambda pair: -pair[0])[:_NEAREST]
+
+
+def sources_and_times(block: Block, rows: Indices) -> Iterable[_Named]:
+    """Only the first rows get their times. Those are the best, and no others are shown."""
+    spans = block.spans(rows[:_WITH_TIMES]).tolist()
+    times = (" to ".join(dict.fromkeys(clock(at) for at in span if at >= 0)) for span in spans)
+    return zip_longest(block.sources(rows), times)
 
 
 def cosine_similarity(embeddings: Embeddings, example: Embeddings) -> Floats:

@@ -1,6 +1,7 @@
 """Reads CSV results, also after a spreadsheet has saved them or a kill has cut them off."""
 
 import csv
+import logging
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ _ROWS_IN_BLOCK = 256
 _NEEDED = ("source", "withheld", "error")
 _CORNERS = ("x1", "y1", "x2", "y2")
 _ADVICE = "If a spreadsheet changed it, search the file as dropnet tag wrote it."
+_log = logging.getLogger("dropnet")
 
 
 def read(path: Path, names: Sequence[str]) -> Iterator[Block]:
@@ -49,9 +51,14 @@ def _column_name(cell: str, attributes: Collection[str]) -> str:
     """A heading as dropnet wrote it, whatever case it has now. `attributes` are the known ones."""
     kind, dot, name = cell.partition(".")
     if name not in attributes:
-        alike = (known for known in attributes if known.lower() == name.lower())
+        alike = (known for known in attributes if _plain(known) == _plain(name))
         name = next(alike, name.lower() if cell.isupper() or cell.istitle() else name)
     return kind.lower() + dot + name
+
+
+def _plain(text: str) -> str:
+    """What is left of a name when it is retyped as words."""
+    return text.lower().replace(" ", "_")
 
 
 class _Rows:
@@ -117,6 +124,9 @@ class _Table:
             raise DropnetError(f"{path} lacks the columns tag.NAME and score.NAME. {_ADVICE}")
         # In a file without the column `unreliable`, `tags` left no attribute out.
         shown = set() if "unreliable" in names else set(attributes)
+        if not (shown or models or "tags" in names):
+            shown = set(attributes)
+            _log.warning(f"{path} lacks the column tags, so subjective attributes become tags too.")
         for model in models:
             hidden = [name for name, marks in model.marks.items() if HIDDEN_MARKS & {*marks}]
             shown.update(name for name in model.attributes if name not in hidden)
@@ -182,11 +192,11 @@ class _Table:
 
     def _record(self, row: list[str], number: int) -> Result:
         decisions = {n: pair for n in self.attributes if (pair := self._decision(row, number, n))}
-        listed = _names_in(self._cell(row, "tags").lower())
+        listed = _names_in(_plain(self._cell(row, "tags")))
         positive = (name for name, (tag, _) in decisions.items() if tag)
         return msgspec.structs.replace(
             self._place(row, number),
-            tags=[name for name in positive if name in self.shown or name.lower() in listed],
+            tags=[name for name in positive if name in self.shown or _plain(name) in listed],
             vector=[tag or 0 for tag, _ in decisions.values()],
             unknown=[name for name, (tag, _) in decisions.items() if tag is None] or None,
             scores={name: score for name, (_, score) in decisions.items()},

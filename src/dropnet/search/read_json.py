@@ -16,6 +16,7 @@ from dropnet.search.block import (
     check_names,
     check_scores,
     checked,
+    decisions_of,
     span_of,
     unreliable_in,
 )
@@ -30,7 +31,6 @@ def read(path: Path, names: Sequence[str]) -> Iterator[Block]:
     """A wrong name is refused only at the end, since a later record may be another model's."""
     unreliable = unreliable_in(read_models(path))
     attributes: dict[str, float] = {}
-    never_tagged, use_vectors = list(names), True
     with path.open("rb") as file:
         first = 1
         while lines := file.readlines(_BYTES_IN_BLOCK):
@@ -40,25 +40,24 @@ def read(path: Path, names: Sequence[str]) -> Iterator[Block]:
             if not attributes or not attributes.keys() >= {*names}:
                 for result in results:
                     attributes.update(result.scores or ())
-                use_vectors = use_vectors and all(map(_vector_fits_tags, results))
-            block = _block(results, names, use_vectors, unreliable)
+                _check_vectors(path, first, results)
+            block = block_of(results, names, unreliable)
             check_scores(block, f"{path}, line", first)
             yield block._replace(cut_off=len(results) < len(lines))
-            never_tagged = [name for name in never_tagged if not block.tagged[name].any()]
             first += len(lines)
     if attributes:
         check_names(names, attributes)
-    if never_tagged and not use_vectors:
-        raise DropnetError(
-            f"No record in {path} lists {never_tagged[0]} in its tags, and the vectors cannot be "
-            "read: the scores were sorted or edited. Search the file as dropnet tag wrote it."
-        )
 
 
-def _vector_fits_tags(result: Result) -> bool:
-    """False after a tool such as `jq -S` has sorted the scores, whose order names the vector's."""
-    decisions = dict(zip(result.scores, result.vector, strict=True)) if result.vector else {}
-    return all(decisions.get(name, 1) for name in result.tags or ())
+def _check_vectors(path: Path, first: int, results: list[Result]) -> None:
+    """The order of the scores names the vector's members, and `jq -S` changes it."""
+    for number, result in enumerate(results, first):
+        if result.vector and False in map(decisions_of(result).get, result.tags or ()):
+            raise DropnetError(
+                f"{path}, line {number}: its vector lacks one of its tags, so the scores were "
+                "sorted or the record was edited. Give the file as dropnet tag wrote it, or "
+                "correct both tags and vector."
+            )
 
 
 def _decode(path: Path, first: int, lines: list[bytes]) -> list[Result]:
@@ -86,17 +85,14 @@ def _known_score(result: Result, name: str) -> float | None:
     return None if result.unknown and name in result.unknown else result.scores.get(name)
 
 
-def _block(
-    results: list[Result],
-    names: Sequence[str],
-    use_vectors: bool,
-    unreliable: frozenset[str] | None,
+def block_of(
+    results: list[Result], names: Sequence[str], unreliable: frozenset[str] | None
 ) -> Block:
     scored = [bool(r.scores) and not (r.tags is None or r.withheld or r.error) for r in results]
     rows = list(zip(scored, results, strict=True))
     # `tags` leaves out the subjective and unusable attributes, and `vector` has them all.
     positives = [
-        [*compress(r.scores, r.vector)] if use_vectors and r.vector else r.tags or ()
+        [*compress(r.scores, r.vector)] if r.vector else r.tags or ()
         for r in (results if names else ())
     ]
     return Block(

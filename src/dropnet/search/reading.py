@@ -1,10 +1,18 @@
 """Reads a result file in blocks, so that memory does not grow with its length."""
 
-from collections.abc import Iterator, Sequence
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
+
+import numpy as np
+from msgspec import msgpack
 
 from dropnet.errors import DropnetError
 from dropnet.files import journal_path
+from dropnet.results import Result
 from dropnet.search import read_csv, read_json
 from dropnet.search.block import Block
 from dropnet.tagging.storage import is_url
@@ -23,6 +31,59 @@ def read_blocks(path: Path, names: Sequence[str], *, embeddings: bool = False) -
 
             return read_parquet.read(path, names, embeddings=embeddings)
     return read_json.read(path, names)  # What `dropnet tag` printed may be saved under any name.
+
+
+@dataclass
+class Records:
+    """Yields a file's records. Of an error or a withheld one, it gives only the source."""
+
+    blocks: Iterable[Block]
+    unscored: int = 0
+    unreliable: frozenset[str] | None = None
+    cut_off: bool = False
+
+    def __iter__(self) -> Iterator[Result]:
+        for block in self.blocks:
+            self.cut_off = block.cut_off
+            if block.unreliable is not None:
+                self.unreliable = block.unreliable.union(self.unreliable or ())
+            yield from block.records(np.flatnonzero(block.scored))
+            for source in filter(str.strip, block.sources(np.flatnonzero(~block.scored))):
+                self.unscored += 1
+                yield Result(source)
+
+
+def grouped(
+    records: Iterable[Result],
+    group_of: Callable[[Result], object],
+    track_of: Callable[[Result], object] = lambda record: None,
+) -> Iterator[list[Result]]:
+    """Groups records that may stand in any order, in a temporary file. A key of None joins nothing.
+
+    Of a track's records it keeps the last, which has the most frames.
+    """
+
+    def row(record: Result) -> tuple[object, ...]:
+        track = record.track
+        keys = (key and repr(key) for key in (track_of(record), group_of(record)))
+        return *keys, track and track.frames + (track.state == "ended"), msgpack.encode(record)
+
+    try:
+        with closing(sqlite3.connect("")) as database:
+            database.execute("CREATE TABLE records (track UNIQUE, key, age, record)")
+            database.executemany(
+                "INSERT INTO records VALUES (?, ?, ?, ?) ON CONFLICT (track) DO UPDATE SET "
+                "key = excluded.key, age = excluded.age, record = excluded.record "
+                "WHERE excluded.age >= age",
+                map(row, records),
+            )
+            rows = database.execute(
+                "SELECT coalesce(key, rowid), record FROM records ORDER BY key, rowid"
+            )
+            for _, group in groupby(rows, lambda found: found[0]):
+                yield [msgpack.decode(record, type=Result) for _, record in group]
+    except sqlite3.OperationalError as error:
+        raise DropnetError(f"Make room in the temporary folder: {error}.") from error
 
 
 def has_attribute(path: Path, name: str) -> bool:

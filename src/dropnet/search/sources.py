@@ -1,7 +1,7 @@
 """Finds the files that records name. A relative source starts where `dropnet tag` ran."""
 
 # A million paths may pass through here, and a Path object costs more than the rest of a search.
-# ruff: noqa: PTH112, PTH113, PTH117, PTH118
+# ruff: noqa: PTH100, PTH112, PTH113, PTH117, PTH118
 
 import filecmp
 import os
@@ -51,6 +51,12 @@ def find_start(results: Path, sources: Iterable[str]) -> str:
 def short_path(path: Path, folder: Path) -> str:
     """An absolute path as it is or, if it lies in the folder, from there."""
     return str(path.relative_to(folder) if path.is_relative_to(folder) else path)
+
+
+def name_under(path: Path, start: str) -> Path:
+    """A relative name that stays inside any folder: from `start`, or else from the root."""
+    name = Path(short_path(Path(os.path.abspath(path)), Path(os.path.abspath(start))))
+    return name.relative_to(name.anchor)
 
 
 def first_missing(paths: Iterable[str]) -> str | None:
