@@ -95,7 +95,7 @@ def main() -> None:
                         recoveries.extend(now - moment for moment in restarts[len(recoveries) :])
 
             threading.Thread(target=restart_twice, daemon=True).start()
-            for results in tag_live(timed_frames(), VideoTagger(models, frames.name, USUAL_FPS)):
+            for results in tag_live(timed_frames(), VideoTagger(models, frames.name)):
                 records[part()] += len(results)
                 memory[part()] = max(memory[part()], megabytes())
 

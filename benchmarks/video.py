@@ -1,11 +1,10 @@
 """Measures `--detect` on a video or a folder of photos, and how steady a track's tags are.
 
-python benchmarks/video.py speed PATH [--model pedestrian] [--detector WHERE] [--baseline SRC]
+python benchmarks/video.py speed PATH [--model pedestrian] [--detector WHERE]
 python benchmarks/video.py memory VIDEO [--repeats 3]
 python benchmarks/video.py flicker VIDEO
 
-`--baseline` is the `src` folder of another version. It runs in turn with this one, and what it
-found is looked for in what this one found. `flicker` takes its ids from the `trackers` package.
+`flicker` takes its ids from the `trackers` package.
 """
 
 import argparse
@@ -14,7 +13,7 @@ import os
 import sys
 import tempfile
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,12 +21,8 @@ import av
 import numpy as np
 
 from dropnet import Tagger, TrackTagger
-from dropnet.images import is_video
-from dropnet.images.boxes import intersections
-from dropnet.scenes.scene import SceneModels, SceneTagger
 from dropnet.scenes.tracks import SETTLED_CROPS
 from dropnet.scenes.video import Video
-from dropnet.scenes.video_tagger import VideoTagger
 
 
 class Run(NamedTuple):
@@ -37,16 +32,15 @@ class Run(NamedTuple):
     records: list[dict]
 
 
-def run(path: Path, options: argparse.Namespace, source: str | None = None) -> Run:
+def run(path: Path, options: argparse.Namespace) -> Run:
     """Runs the whole command, with its start. Every frame of a video is looked at."""
     command = [sys.executable, "-m", "dropnet", "tag", str(path), "-m", options.model, "--detect"]
     command += ["--detector", options.detector] if options.detector else []
-    environment = {**os.environ, "PYTHONPATH": source} if source else os.environ
     with tempfile.TemporaryDirectory() as scratch:
         output = Path(scratch, "out.jsonl")
         command += ["--fps", "1000", "-o", str(output)]
         started = time.perf_counter()
-        _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, environment), 0)
+        _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, os.environ), 0)
         seconds = time.perf_counter() - started
         if status:
             sys.exit(f"This failed: {' '.join(command)}")
@@ -59,42 +53,13 @@ def length_of(path: Path) -> int:
     return len(list(path.iterdir())) if path.is_dir() else sum(1 for _ in Video(str(path)))
 
 
-def overlaps(box: list[int], others: list[list[int]]) -> bool:
-    """Whether one of the others has an IoU of a half or more with the box."""
-    boxes = np.array([box, *others], float)
-    shared = intersections(boxes, boxes)
-    return bool(
-        (shared[0] / (shared[0, 0] + shared.diagonal() - shared[0]))[1:].max(initial=0) >= 0.5
-    )
-
-
 def speed(options: argparse.Namespace) -> None:
-    versions = {"Baseline": options.baseline} if options.baseline else {}
-    versions["This version"] = None
-    rounds = [
-        {name: run(options.path, options, source) for name, source in versions.items()}
-        for _ in range(options.rounds)
-    ]
+    runs = [run(options.path, options) for _ in range(options.rounds)]
+    seconds, cpu = np.min([each[:2] for each in runs], axis=0)
     count = length_of(options.path)
-    print(f"| {count:,} pictures | Records | A second | CPU-ms each |\n|---|--:|--:|--:|")
-    for name in versions:
-        seconds, cpu = np.min([each[name][:2] for each in rounds], axis=0)
-        records = len(rounds[0][name].records)
-        print(f"| {name} | {records:,} | {count / seconds:.1f} | {1000 * cpu / count:.1f} |")
-    if not options.baseline:
-        return
-    before, now = (own.records for own in rounds[0].values())
-    if is_video(str(options.path)):  # A track's record has one frame's box, and this has all.
-        scenes = SceneTagger(Tagger(options.model), options.detector)
-        tagger, now = VideoTagger(SceneModels([scenes]), "", fps=1000), []
-        for frame in Video(str(options.path)):
-            tagger.step(frame.pixels(), frame.number, frame.time)
-            now += [result.to_dict() for result in tagger.in_view()]
-    key, boxes = "source" if options.path.is_dir() else "frame", defaultdict(list)
-    for record in now:
-        boxes[record[key]].append(record["box"])
-    found = sum(overlaps(record["box"], boxes[record[key]]) for record in before)
-    print(f"\nOf the baseline's {len(before):,} records, {found:,} have their box found again.")
+    print("| Pictures | Records | A second | CPU-ms each |\n|--:|--:|--:|--:|")
+    records = len(runs[0].records)
+    print(f"| {count:,} | {records:,} | {count / seconds:.1f} | {1000 * cpu / count:.1f} |")
 
 
 def write_repeated(video: Path, repeats: int, target: Path) -> None:
@@ -157,7 +122,6 @@ def main() -> None:
     parser.add_argument("path", type=Path)
     parser.add_argument("--model", default="pedestrian")
     parser.add_argument("--detector")
-    parser.add_argument("--baseline")
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()

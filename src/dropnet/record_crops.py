@@ -6,7 +6,7 @@ from dropnet.arrays import Pixels
 from dropnet.errors import ImageError, needs_extra
 from dropnet.images import decode, rotated
 from dropnet.images.boxes import Box, cut
-from dropnet.results import Result
+from dropnet.results import BoxWithCrop, Result
 
 # In these a seek seldom misses. When it does, `frame_at` decodes from the start.
 _SEEKABLE = (".mp4", ".m4v", ".mov", ".mkv", ".webm")
@@ -30,6 +30,9 @@ def crops_of(results: Sequence[Result]) -> Iterator[tuple[int, Pixels | ImageErr
     """
     wanted: dict[str, dict[_Moment, list[int]]] = {}
     for index, result in enumerate(results):
+        if isinstance(result.box, BoxWithCrop) and result.box.crop is not None:
+            yield index, result.box.crop
+            continue
         moment = (
             None if result.frame is None or result.time is None else (result.frame, result.time)
         )

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from dropnet.arrays import Decisions, Embeddings, Scores
+from dropnet.arrays import Decisions, Embeddings, Pixels, Scores
 from dropnet.errors import ImageError
 
 # For a field that is None only with an error. As typeshed does for such rare cases, this lets a
@@ -49,6 +49,14 @@ class Track(Struct, frozen=True, omit_defaults=True):
     frames: int  # in which the person was found
     state: str | None = None  # in live input: "settled" or "ended"
     crossings: list[Crossing] | None = None  # in the order of time, if there are any
+
+
+class BoxWithCrop(list[int]):
+    """A record's box that holds its pixels for `crop_of`, since its frame is in no file."""
+
+    def __init__(self, box: list[int], crop: Pixels | None) -> None:
+        super().__init__(box)
+        self.crop = crop
 
 
 class Place(Struct, frozen=True, omit_defaults=True, kw_only=True):

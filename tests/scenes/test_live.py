@@ -301,7 +301,7 @@ def test_a_cameras_track_is_reported_when_it_settles_and_when_it_ends(tagger, mo
 
     monkeypatch.setattr(cv2, "VideoCapture", Camera)
     frames, found = LiveFrames("camera:2", 100), []
-    videos = VideoTagger(SceneModels([SceneTagger(tagger, DETECTOR)]), frames.name, 100)
+    videos = VideoTagger(SceneModels([SceneTagger(tagger, DETECTOR)]), frames.name)
     for results in tag_live(frames, videos):
         found += results
         if frames.taken == 15:

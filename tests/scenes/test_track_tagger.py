@@ -1,13 +1,26 @@
+import json
+import pickle
 import re
 
 import numpy as np
 import pytest
 import supervision as sv
 from PIL import Image
-from scenes.drawn import BLUE, DETECTOR, RED, blobs, frame, two_walkers, with_scores, write_video
-from support import PEOPLE, ROOT, changed
+from scenes.drawn import (
+    BLUE,
+    DETECTOR,
+    RED,
+    blobs,
+    figure,
+    frame,
+    two_walkers,
+    with_scores,
+    write_video,
+)
+from support import PEOPLE, ROOT, changed, use_runner
 
-from dropnet import Tagger, TrackTagger
+from dropnet import ImageError, Tagger, TrackTagger
+from dropnet.record_crops import crop_of
 from dropnet.scenes.scene import SceneTagger
 from dropnet.scenes.video import Video
 
@@ -99,6 +112,42 @@ def test_without_ids_the_tracking_is_ours(tagger, boxes):
     ]
     assert [result.box for result in frames[2]] == BOXES.tolist()
     assert tracks.update(frame(), None if boxes is None else []) == []
+
+
+def test_crop_of_gives_the_last_frames_crops_and_each_tracks_best(tagger):
+    tracks, pixels = TrackTagger(tagger), BOTH.copy()
+    red, blue = tracks.update(pixels, BOXES, [1, 2])
+    pixels[:] = 0  # A camera may use its buffer again.
+    assert np.array_equal(crop_of(blue), figure(BLUE))
+    assert json.loads(json.dumps(red.to_dict()))["box"] == [9, 9, 41, 73]
+    tracks.update(pixels, BOXES, [1, 2])
+    with pytest.raises(ImageError):  # Records that are kept must not fill the memory.
+        crop_of(blue)
+    best, _ = pickle.loads(pickle.dumps(tracks.finish()))
+    assert np.array_equal(crop_of(best), figure(RED))
+
+
+def test_frames_of_a_turned_camera_are_set_upright(tagger):
+    tracks = TrackTagger(SceneTagger(tagger, DETECTOR), rotate=90)
+    results = tracks.update(np.rot90(BOTH))
+    assert [(result.box, result.rotate) for result in results] == [(b, 90) for b in BOXES.tolist()]
+
+
+def test_the_way_a_person_faces_is_one_crops_and_not_a_mean(tagger_with):
+    spec = tagger_with().model.spec
+    names = ["facing_front", *spec.attributes[1:]]
+    thresholds = {name: dict.fromkeys(names, 0.5) for name in spec.thresholds}
+    tagger = tagger_with(attributes=names, groups={}, marks={}, thresholds=thresholds)
+    scores = iter([0.1, 0.9, 0.2])
+    tracks = TrackTagger(use_runner(tagger, lambda _: np.full((1, len(names)), next(scores))))
+    for confidence in (0.6, 0.9, 0.7):
+        found = sv.Detections(
+            BOXES[:1], confidence=np.array([confidence]), tracker_id=np.array([1])
+        )
+        (latest,) = tracks.update(BOTH, found, bgr=False)
+    (final,) = tracks.finish()
+    assert (latest.scores["facing_front"], final.scores["facing_front"]) == (0.2, 0.9)
+    assert (final.frame, final.scores[names[1]]) == (2, 0.4)
 
 
 def test_the_guides_supervision_loop_runs():

@@ -97,7 +97,7 @@ def test_what_is_no_crop_is_not_pooled_and_is_no_best_crop(tagger_with):
     blank = frame()
     blank[9:73, 9:41] = RED
     write_video("a.mov", [blank, frame((9, 9, RED)), *[frame((9, 9, (200, 0, 0)))] * 2])
-    tagger = with_scores(tagger_with, [(0, 1), (0, 0.4), (1, 0.9), (0.2, 0.7)])
+    tagger = with_scores(tagger_with, [(0.5, 1), (0, 0.4), (0.8, 0.9), (0.4, 0.7)])
     (result,) = records(job_of(tagger, "a.mov"))
     assert (result.scores["female"], result.scores["is_crop"], result.frame) == (0.6, 0.8, 3)
     assert (result.withheld, result.vector[0], result.vector[-1]) == (None, 1, 1)
@@ -119,8 +119,9 @@ def spans(tagger, name):
 
 
 def test_another_person_in_the_same_place_is_another_track(tagger):
-    write_video("a.mov", [frame((9, 9, RED))] * 15 + [frame((9, 9, BLUE))] * 20)
-    assert spans(tagger, "a.mov") == [(1, 0, 1.4), (2, 1.5, 3.4)]
+    write_video("a.mov", [frame((9, 9, RED))] * 15 + [frame((9, 9, BLUE))] * 25)
+    # A settled track is checked in every fifth frame, and its place stays its own for a second.
+    assert spans(tagger, "a.mov") == [(1, 0, 1.8), (2, 2.9, 3.9)]
     found = records(job_of(tagger, "a.mov"))
     for result, alone in zip(found, tagger.tag([figure(RED), figure(BLUE)]), strict=True):
         assert result.scores == pytest.approx(alone.scores, abs=3e-5)
@@ -163,7 +164,7 @@ def test_a_cut_ends_every_track_but_a_moving_camera_does_not(tagger):
 def test_nobody_is_lost_where_frames_are_far_apart(tagger):
     frames = [frame((9, 9, RED), (x, 90, BLUE)) for x in (0, 100, 200)]
     write_video("a.mov", frames, rate=Fraction(1, 2))
-    assert sorted(span[1:] for span in spans(tagger, "a.mov")) == [(0, 0), (0, 4), (2, 2), (4, 4)]
+    assert spans(tagger, "a.mov") == [(1, 0, 4), (2, 0, 4)]
 
 
 def test_a_fast_video_is_thinned(tagger):
@@ -257,14 +258,16 @@ def test_only_videos_and_the_hub_need_an_extra(yolox):
     assert 'pip install ".[detect]"' in run([*command, "a.png"]).stderr
 
 
-def test_a_post_that_passes_for_a_person_gets_no_tags(tagger):
-    dim = (140, 0, 0)  # The detector's confidence is 0.55.
-    write_video(
-        "a.mov", [frame((9, 9, dim), (99, 9, RED), (9 + 6 * n, 90, dim)) for n in range(15)]
-    )
-    by_place = {(r.box[0] > 50, r.box[1]): r.withheld for r in records(job_of(tagger, "a.mov"))}
-    assert by_place.pop((False, 9)).code == "not_a_crop"
-    assert list(by_place.values()) == [None, None]  # one who stands, and one who walks
+@pytest.mark.parametrize(
+    ("brightness", "is_crop", "speed", "is_object"),
+    [(140, 0.7, 0, True), (140, 0.99, 0, False), (255, 0.7, 0, False), (140, 0.7, 6, False)],
+)
+def test_only_what_never_moves_and_leaves_both_networks_unsure_is_an_object(
+    tagger_with, brightness, is_crop, speed, is_object
+):
+    write_video("a.mov", [frame((9 + speed * n, 9, (brightness, 0, 0))) for n in range(15)])
+    (result,) = records(job_of(with_scores(tagger_with, [(0, is_crop)] * 15), "a.mov"))
+    assert (result.withheld and result.withheld.code) == ("not_a_crop" if is_object else None)
 
 
 def test_looking_only_where_the_picture_changed_finds_the_same(tagger):

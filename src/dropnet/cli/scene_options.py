@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from dropnet.results import Result
     from dropnet.scenes.annotation import Annotator
     from dropnet.scenes.scene import SceneModels
+    from dropnet.scenes.zones import ZoneAndLines
     from dropnet.tagging.jobs import Job
 
 _option = partial(Option, rich_help_panel="Whole pictures, video and cameras")
@@ -61,6 +62,16 @@ Rotate = Annotated[
     int | None,
     _option(metavar="90|180|270", help="Turn each picture clockwise, for a camera on its side."),
 ]
+Zone = Annotated[
+    str | None,
+    _option(metavar="X,Y,X,Y,...", help="Keep only the people who stand in this polygon."),
+]
+Lines = Annotated[
+    list[str] | None,
+    _option(
+        "--line", metavar="NAME=X,Y,X,Y", help="Record who crosses this line. May be repeated."
+    ),
+]
 Insecure = Annotated[
     bool, _option("--insecure", help="Accept any certificate from a camera, as if it were trusted.")
 ]
@@ -87,6 +98,8 @@ class SceneOptions:
     tiles: Tiles = None
     motion: Motion = True
     rotate: Rotate = None
+    zone: Zone = None
+    line: Lines = None
     insecure: Insecure = False
 
     def __post_init__(self) -> None:
@@ -97,8 +110,8 @@ class SceneOptions:
         for name in ("detector", "margin", "tiles", "fps"):
             if getattr(self, name) not in (None, []) and not self.detect:
                 raise DropnetError(f"--{name} needs --detect.")
-        for name in ("subject", "min_confidence", "annotate", "rotate"):
-            if getattr(self, name) is not None and not (self.boxes or self.detect):
+        for name in ("subject", "min_confidence", "annotate", "rotate", "zone", "line"):
+            if getattr(self, name) not in (None, []) and not (self.boxes or self.detect):
                 raise DropnetError(f"--{name.replace('_', '-')} needs --boxes or --detect.")
         if not (self.motion or self.detect):
             raise DropnetError("--no-motion needs --detect.")
@@ -138,14 +151,14 @@ class SceneOptions:
         if self.annotate:
             raise DropnetError("--annotate is for files. Record the stream, and tag the recording.")
         with needs_extra("video"):
-            from dropnet.scenes import live, tracker  # noqa: F401
+            from dropnet.scenes import live
             from dropnet.scenes.video_tagger import USUAL_FPS, VideoTagger
 
         with ExitStack() as stack:
             write = stack.enter_context(live.appending(output)) if output else show
             fps = self.fps or USUAL_FPS
             frames = live.LiveFrames(paths[0], fps, rotate=self.rotate, insecure=self.insecure)
-            tagger = VideoTagger(self._models(pipelines), frames.name, fps, motion=self.motion)
+            tagger = VideoTagger(self._models(pipelines), frames.name, motion=self.motion)
             for number in (signal.SIGINT, signal.SIGTERM):
                 stack.callback(signal.signal, number, signal.signal(number, frames.stop))
             log(f"Watching {frames.name}. Ctrl-C stops.")
@@ -158,10 +171,21 @@ class SceneOptions:
     def _models(self, pipelines: Sequence["Pipeline"]) -> "SceneModels":
         from dropnet.scenes.scene import SceneModels, scene_taggers
 
+        zone_and_lines = self._zone_and_lines()
         options = {name: getattr(self, name) for name in ("min_confidence", "margin", "tiles")}
         return SceneModels(
-            scene_taggers(pipelines, self.detector or (), subject=self.subject, **options)
+            scene_taggers(pipelines, self.detector or (), subject=self.subject, **options),
+            zone_and_lines,
         )
+
+    def _zone_and_lines(self) -> "ZoneAndLines":
+        from dropnet.scenes.zones import ZoneAndLines
+
+        named = [line.rpartition("=") for line in self.line or ()]
+        lines = {name: ends.split(",") for name, _, ends in named}
+        if "" in lines or len(lines) < len(named):
+            raise DropnetError("Give each --line a name of its own, as in door=10,20,300,400.")
+        return ZoneAndLines(None if self.zone is None else self.zone.split(","), lines)
 
     def _annotator(self, files: "ImageWalk") -> "Annotator | None":
         from dropnet.scenes.annotation import Annotator
@@ -175,7 +199,14 @@ class SceneOptions:
 
         subject = subject_of(pipeline.model.spec, self.subject)
         listing = read_boxes(boxes, self.classes or (), subject, self.min_confidence)
-        job = GivenBoxes(files, listing, self._annotator(files), pool=self.pool, rotate=self.rotate)
+        job = GivenBoxes(
+            files,
+            listing,
+            self._annotator(files),
+            pool=self.pool,
+            rotate=self.rotate,
+            zone_and_lines=self._zone_and_lines(),
+        )
         if listing.left_out:
             counts = ", ".join(f"{name} ({count:,})" for name, count in listing.left_out.items())
             log(f"Boxes of other classes, which get no record: {counts}. --class chooses.")

@@ -2,21 +2,20 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
-import cv2
 import numpy as np
 from numpy.typing import NDArray
 
 from dropnet.arrays import Floats, Pixels
-from dropnet.images.boxes import Detections, intersections
+from dropnet.images.boxes import Box, Detections, cut, intersections
 from dropnet.pipeline import Prepared
 
 if TYPE_CHECKING:
     from dropnet.scenes.scene import SceneTagger
 
 _TALL_ENOUGH = 64
-_BANDS = 4
 _DOUBT = 0.1
 
 
@@ -27,12 +26,14 @@ class Observation:
     item: Prepared
     time: float
     quality: float
-    colours: Floats | None = None  # only where identity switches are looked for
-    pixels: Pixels | None = None  # the crop at its own size, if it may be drawn
+    pixels: Pixels | None = None  # the crop at its own size, if it is kept
     scores: Floats | None = None  # None where the crop was not scored
     shows: NDArray[np.bool_] | bool = True  # by attribute: false where it is unknown
     is_withheld: bool = False
-    is_doubtful: bool = False  # Our detector was only just sure enough of a person.
+    is_in_zone: bool = True
+    is_doubtful: bool = False  # Neither our detector nor the model is sure of a person.
+    owner: "Observation | None" = None  # with several models: its person's, from the lead model
+    track_id: int | None = None
 
     def rank(self) -> tuple[bool, bool, float]:
         """The highest is a track's best crop."""
@@ -46,10 +47,19 @@ class FrameBoxes:
     number: int
     time: float
     found: Detections
-    min_confidence: float  # A fainter box has no observation. It can only keep a track alive.
-    observations: dict[int, Observation]  # by their rows in `found`
+    observations: dict[int, Observation]  # by their rows in `found`. A faint box has none.
     ids: Sequence[Hashable | None] | None  # None leaves the tracking to us.
-    thumbnail: Floats
+    pixels: Pixels
+
+    @cached_property
+    def has_crop(self) -> NDArray[np.bool_]:
+        own = map(self.observations.get, range(len(self.found.xyxy)))
+        return np.array([each is not None and not each.item.error for each in own], np.bool_)
+
+    def keep_pixels(self) -> None:
+        for observation in self.observations.values():
+            if (box := observation.item.place.box) and not observation.item.error:
+                observation.pixels = cut(self.pixels, Box(*box))[0].copy()
 
     @classmethod
     def given(
@@ -62,9 +72,9 @@ class FrameBoxes:
     ) -> "FrameBoxes":
         """From the crops of the caller's boxes, all of which count."""
         xyxy = np.array([item.place.box or (0, 0, 0, 0) for item in items], float).reshape(-1, 4)
-        observed = _observe(pixels, xyxy, items, time, with_colours=ids is None)
+        observed = _observe(pixels, xyxy, items, time)
         found = Detections(xyxy, np.ones(len(items)))
-        return cls(number, time, found, 0.5, dict(enumerate(observed)), ids, _thumbnail(pixels))
+        return cls(number, time, found, dict(enumerate(observed)), ids, pixels)
 
     @classmethod
     def detected(
@@ -82,28 +92,22 @@ class FrameBoxes:
         rows = np.flatnonzero(found.confidence >= least).tolist()
         crops = scenes.crops(source, pixels, found.take(rows))
         items = [item.at(frame=number, time=time, model=model) for item in crops]
-        observed = _observe(pixels, found.xyxy[rows], items, time, with_colours=True)
+        observed = _observe(pixels, found.xyxy[rows], items, time)
         for observation, confidence in zip(observed, found.confidence[rows].tolist(), strict=True):
             observation.is_doubtful = scenes.subject == "person" and confidence < least + _DOUBT
         by_row = dict(zip(rows, observed, strict=True))
-        return cls(number, time, found, least, by_row, None, _thumbnail(pixels))
+        return cls(number, time, found, by_row, None, pixels)
 
 
 def _observe(
-    pixels: Pixels, xyxy: Floats, items: Sequence[Prepared], time: float, *, with_colours: bool
+    pixels: Pixels, xyxy: Floats, items: Sequence[Prepared], time: float
 ) -> list[Observation]:
     shared = intersections(xyxy, xyxy)
     areas = shared.diagonal().clip(1)
     np.fill_diagonal(shared, 0)
     unoccluded = 1 - shared.max(axis=1, initial=0) / areas
     return [
-        Observation(
-            item,
-            time,
-            share * _quality(item, pixels),
-            _colours(item.crop) if with_colours and item.crop is not None else None,
-            is_withheld=bool(item.withheld),
-        )
+        Observation(item, time, share * _quality(item, pixels), is_withheld=bool(item.withheld))
         for item, share in zip(items, unoccluded.tolist(), strict=True)
     ]
 
@@ -117,16 +121,3 @@ def _quality(item: Prepared, pixels: Pixels) -> float:
     # More height earns nothing: a track's tallest box is often around two people.
     height = min((y2 - y1) / _TALL_ENOUGH, 1)
     return (item.place.confidence or 1) * height * (1 if is_whole else 0.5)
-
-
-def _colours(crop: Pixels) -> Floats:
-    """The mean colours of bands down the crop's middle, where no background shows."""
-    height, width, _ = crop.shape
-    middle = crop[height // 8 : height * 7 // 8, width * 3 // 8 : width * 5 // 8]
-    return cv2.resize(middle, (1, _BANDS), interpolation=cv2.INTER_AREA).astype(np.float64)
-
-
-def _thumbnail(pixels: Pixels) -> Floats:
-    """So coarse that people's movements hardly change it, while a cut does."""
-    sampled = cv2.resize(pixels, (128, 128))
-    return cv2.resize(sampled, (16, 16), interpolation=cv2.INTER_AREA).astype(np.float64)

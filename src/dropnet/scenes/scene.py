@@ -16,6 +16,7 @@ from dropnet.model.subjects import subject_of
 from dropnet.pipeline import Pipeline, Prepared, failed
 from dropnet.results import Batch, Reason, Result, results_of
 from dropnet.scenes.detectors import Detector, NotADetector, open_detector
+from dropnet.scenes.zones import ZoneAndLines
 
 MOST_BOXES = 1000  # in one picture. The most confident ones are kept.
 _HEAD_SHARE = 0.6  # A face's centre lies in this upper share of its person's box.
@@ -145,14 +146,17 @@ class SceneModels:
     records carry the number of the person whom they belong to.
     """
 
-    def __init__(self, scenes: Sequence[SceneTagger]) -> None:
+    def __init__(
+        self, scenes: Sequence[SceneTagger], zone_and_lines: ZoneAndLines | None = None
+    ) -> None:
+        self.zone_and_lines = zone_and_lines or ZoneAndLines()
         self.scenes = sorted(scenes, key=lambda scene: scene.subject != "person")  # The lead first.
         self.are_several = len(scenes) > 1
         self._detectors = [scene.detector for scene in scenes]
 
     def around(self, pipelines: Sequence[Pipeline]) -> "SceneModels":
         """The same detectors around other pipelines, in the order that the constructor had."""
-        return SceneModels(list(map(SceneTagger, pipelines, self._detectors)))
+        return SceneModels(list(map(SceneTagger, pipelines, self._detectors)), self.zone_and_lines)
 
     @property
     def threads(self) -> int:
@@ -185,15 +189,17 @@ class SceneModels:
     def tag(self, source: str, pixels: Pixels) -> list[Batch]:
         found = self.detect(pixels)
         batches: list[Batch] = []
-        for scene, own, owners in zip(self.scenes, found, self.owners(found), strict=True):
-            items = scene.crops(source, pixels, own) or [scene.nothing_in(source)]
-            if self.are_several:
-                items = [
-                    item.at(
-                        model=self.name(scene), person=owners[row] + 1 if row in owners else None
-                    )
-                    for row, item in enumerate(items)
-                ]
+        crops = [s.crops(source, pixels, own) for s, own in zip(self.scenes, found, strict=True)]
+        where = "here" if self.zone_and_lines.zone is None else "in the zone"
+        for scene, own, owners in zip(self.scenes, crops, self.owners(found), strict=True):
+            name, items = self.name(scene), []
+            for row, item in enumerate(own):
+                # A face stands where its person does.
+                standing = crops[0][owners[row]] if row in owners else item
+                if self.zone_and_lines.keeps(standing.place.box):
+                    person = owners[row] + 1 if name and row in owners else None
+                    items.append(item.at(model=name, person=person))
+            items = items or [scene.nothing_in(source, where).at(model=name)]
             batches += scene.pipeline.tag_in_batches(items)
         return batches
 

@@ -1,59 +1,144 @@
-"""Joins the boxes of successive frames with ByteTrack (Zhang et al. 2022)."""
+"""Joins the boxes of successive frames by their motion and their appearance.
+
+As in DeepSORT (Wojke et al. 2017), a match's cost adds a Kalman filter's surprise at the box to
+the difference in appearance. As in ByteTrack (Zhang et al. 2022), faint boxes are matched last.
+Lengths are in heights of a box and times in seconds, so sizes and frame rates do not matter.
+"""
 
 import math
-from functools import partial
 
+import cv2
 import numpy as np
-from edgefirst.tracker import ByteTrack
 
-from dropnet.arrays import Floats
-from dropnet.images.boxes import Detections
+from dropnet.arrays import Decisions, Floats, Pixels
+from dropnet.scenes.observations import FrameBoxes
 
-_MIN_FRAMES = 3  # A shorter track is most often the detector's mistake.
-_MIN_SECONDS = 0.29  # Where frames are far apart, a passer-by is in fewer of them.
-_LOST_SECONDS = 1.0
-_LOST_FRAMES = 3  # where frames are far apart
-_LEAST_OVERLAP = 0.2
+_MIN_FRAMES, _MIN_SECONDS = 3, 0.29  # Either confirms a track. A shorter one is most often false.
+_LOST, _JUST_LOST = 3.0, 1.0  # seconds
 _CUT = 20  # by how much more the thumbnail changes than in the frame before, in levels of 255
+# Standard deviations: of a box's centre and its size, a newcomer's speed, and that a second later.
+_CENTRE, _SIZE, _SPEED, _SPEED_CHANGE = 0.07, 0.2, 0.7, 0.55
+_MOST_COST = 12  # of a match, as a negative log-likelihood
+_CLOSE = 3  # Motion alone decides under this cost, if no rival comes within as much of it.
+_OTHER_PERSON = 1.2  # the least squared difference in a log-odds that speaks for someone else
+_ATTRIBUTE_WEIGHT = 0.11  # Attributes are far from independent.
+_REMEMBERED_CROPS = 20  # so that an appearance can follow the light
+
+
+class Tracklet:
+    """One person's box, under a Kalman filter of constant velocity, and their appearance."""
+
+    def __init__(self, box: Floats, time: float, appearance: Floats) -> None:
+        self.box, self.time = box, time  # The box is its centre's x and y, its width and height.
+        self.velocity: Floats = np.zeros(2)
+        self.covariance: Floats = np.diag([_CENTRE**2, _SPEED**2])  # the same for x and y
+        self.appearance, self.frames, self.is_confirmed = appearance, 1, False
+
+    def predict(self, seconds: float) -> None:
+        step = np.array([[1, seconds], [0, 1]])
+        noise = np.array([[seconds**3 / 3, seconds**2 / 2], [seconds**2 / 2, seconds]])
+        self.box = self.box + np.append(seconds * self.velocity, (0, 0))
+        self.covariance = step @ self.covariance @ step.T + _SPEED_CHANGE**2 * noise
+
+    def correct(self, box: Floats, time: float, appearance: Floats) -> None:
+        error, gain = box - self.box, self.covariance[0] / (self.covariance[0, 0] + _CENTRE**2)
+        self.box, self.velocity = self.box + gain[0] * error, self.velocity + gain[1] * error[:2]
+        self.covariance = self.covariance - np.outer(gain, self.covariance[0])
+        self.time, self.frames = time, self.frames + 1
+        mean = self.appearance + (appearance - self.appearance) / min(
+            self.frames, _REMEMBERED_CROPS
+        )
+        self.appearance = np.where(np.isnan(mean), np.fmax(self.appearance, appearance), mean)
+
+    def is_inside(self, frame: Pixels) -> bool:
+        return bool(0 < self.box[0] < frame.shape[1] and 0 < self.box[1] < frame.shape[0])
+
+    def confirm(self, pace: float) -> None:
+        self.is_confirmed |= self.frames >= _MIN_FRAMES or self.frames * pace >= _MIN_SECONDS
 
 
 class Tracker:
-    """ByteTrack, started afresh after each cut or pause in the video."""
+    """Give each frame to `predict`, score the crops that need it, and then call `update`."""
 
-    def __init__(self, min_confidence: float, fps: float) -> None:
-        lifespan = _nanoseconds(max(_LOST_SECONDS, _LOST_FRAMES / fps))
-        self._new = partial(ByteTrack, min_confidence, _LEAST_OVERLAP, 1.0, lifespan)
-        self._byte_track = self._new()
+    def __init__(self) -> None:
+        self.tracklets: list[Tracklet] = []
         self._last: tuple[float, Floats] | None = None
         self._step = self._change = math.inf  # of the time and the thumbnail, in the last frame
         self._pace = 0.0  # the usual seconds between frames
+        self._usual = 0.0  # how much one person's crops differ in this video
 
-    def update(self, found: Detections, time: float, thumbnail: Floats) -> list[str | None]:
-        """Returns the key of each box's track."""
-        self._restart_after_a_break(time, thumbnail)
-        xyxy, confidence = (values.astype(np.float32) for values in found)
-        classes = np.zeros(len(xyxy), np.uintp)
-        tracks = self._byte_track.update(xyxy, confidence, classes, _nanoseconds(time))
-        return [track.uuid if track else None for track in tracks]
+    def predict(self, seen: FrameBoxes) -> dict[int, Tracklet]:
+        """Ends the lost tracks. Returns the rows whose track is plain without their appearance."""
+        before = self._last and self._last[0]
+        self._move_on(seen)
+        tracklets, corners = self.tracklets, seen.found.xyxy.reshape(-1, 2, 2)
+        self._boxes = np.hstack([corners.mean(axis=1), (corners[:, 1] - corners[:, 0]).clip(1)])
+        expected = np.reshape([t.box for t in tracklets], (-1, 1, 4))
+        spread = np.reshape([t.covariance[0, 0] + _CENTRE**2 for t in tracklets], (-1, 1))
+        errors = ((self._boxes - expected) / expected[..., 3:]) ** 2
+        surprise = errors[..., :2].sum(axis=2) / spread + errors[..., 2:].sum(axis=2) / _SIZE**2
+        self._costs = surprise / 2 + np.log(spread / _CENTRE**2)  # [tracklets, rows]
+        in_view = np.array([t.is_confirmed and t.time == before for t in tracklets], np.bool_)
+        self._is_close = (self._costs < _CLOSE) & in_view[:, None]
+        costs = np.where(seen.has_crop, self._costs, np.inf)
+        return {
+            row: tracklets[index]
+            for index, row in np.argwhere(self._is_close & seen.has_crop).tolist()
+            if (np.append(costs[index], costs[:, row]) < costs[index, row] + _CLOSE).sum() == 2
+        }
 
-    def alive(self) -> set[str]:
-        return {track.info.uuid for track in self._byte_track.get_active_tracks()}
+    def update(
+        self, seen: FrameBoxes, appearances: Floats, decided: dict[int, Tracklet]
+    ) -> dict[int, Tracklet]:
+        """Returns each row's track. `appearances` has a row for each box, and NaN if unknown."""
+        tracklets, matches = self.tracklets, dict(decided)
+        known = np.reshape([t.appearance for t in tracklets], (-1, 1, appearances.shape[1]))
+        squares = (appearances - known) ** 2
+        evidence = np.nansum(squares / max(_OTHER_PERSON, 3 * self._usual) - 1, axis=2)
+        costs = self._costs + _ATTRIBUTE_WEIGHT * evidence
+        fits = (costs < _MOST_COST) & seen.has_crop
+        confirmed = np.array([t.is_confirmed for t in tracklets], np.bool_)[:, None]
+        # A hidden person comes before a newcomer, who may be that person half hidden.
+        for allowed in (fits & confirmed, fits, self._is_close & ~seen.has_crop):
+            self._match(matches, costs, allowed)
+        for row, tracklet in matches.items():
+            tracklet.correct(self._boxes[row], seen.time, appearances[row])
+            if np.isfinite(own := squares[tracklets.index(tracklet), row]).any():
+                self._usual += (np.nanmean(own) - self._usual) / _REMEMBERED_CROPS
+        # A box over someone who was just lost most often holds a part of them, or two people.
+        lost = [t for t in tracklets if t.is_confirmed and 0 < seen.time - t.time <= _JUST_LOST]
+        offsets = np.abs(np.reshape([t.box[:2] for t in lost], (-1, 1, 2)) - self._boxes[:, :2])
+        is_new = seen.has_crop & (offsets > self._boxes[:, 2:] / 2).any(axis=2).all(axis=0)
+        for row in sorted({*np.flatnonzero(is_new).tolist()} - matches.keys()):
+            matches[row] = Tracklet(self._boxes[row], seen.time, appearances[row])
+            tracklets.append(matches[row])
+        for tracklet in tracklets:
+            tracklet.confirm(self._pace)
+        return matches
 
-    def confirms(self, frames: int) -> bool:
-        """Whether a track of so many frames is long enough to report."""
-        return frames >= _MIN_FRAMES or frames * self._pace >= _MIN_SECONDS
-
-    def _restart_after_a_break(self, time: float, thumbnail: Floats) -> None:
-        last, self._last = self._last, (time, thumbnail)
+    def _move_on(self, seen: FrameBoxes) -> None:
+        """Keeps those who were in view, and those who seem to be hidden inside the picture."""
+        # The thumbnail is so coarse that people's movements hardly change it, while a cut does.
+        sampled = cv2.resize(seen.pixels, (128, 128))
+        thumbnail = cv2.resize(sampled, (16, 16), interpolation=cv2.INTER_AREA)
+        last, self._last = self._last, (seen.time, thumbnail.astype(np.float64))
         if last is None:
             return
-        step, change = time - last[0], float(np.abs(thumbnail - last[1]).mean())
-        # The tracker's lifespan does not cover a pause: it matches a track before it expires it.
-        is_pause = not 0 <= step <= max(_LOST_SECONDS, _LOST_FRAMES * self._step)
-        if is_pause or change > self._change + _CUT:
-            self._byte_track = self._new()
-        self._pace, self._step, self._change = min(step, self._step), step, change
+        step, change = seen.time - last[0], float(np.abs(thumbnail - last[1]).mean())
+        is_cut = step < 0 or change > self._change + _CUT
+        self._pace, self._step, self._change = min(step, self._step), abs(step), change
+        for tracklet in self.tracklets:
+            tracklet.confirm(self._pace)  # In the first frame, the pace was not known.
+            tracklet.predict(step)
+        self.tracklets = [
+            t
+            for t in ([] if is_cut else self.tracklets)
+            if seen.time - t.time <= max(_LOST, _MIN_FRAMES * self._pace)
+            and (t.time == last[0] or (t.is_confirmed and t.is_inside(seen.pixels)))
+        ]
 
-
-def _nanoseconds(seconds: float) -> int:
-    return round(seconds * 1e9)
+    def _match(self, matches: dict[int, Tracklet], costs: Floats, allowed: Decisions) -> None:
+        """Adds allowed pairs, the cheapest first."""
+        for index, row in np.argwhere(allowed)[np.argsort(costs[allowed], kind="stable")].tolist():
+            if row not in matches and self.tracklets[index] not in matches.values():
+                matches[row] = self.tracklets[index]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from weakref import WeakSet
 
 from dropnet.arrays import Pixels
-from dropnet.images.boxes import Box, Detections, cut
+from dropnet.images.boxes import Detections
 from dropnet.results import Batch
 from dropnet.scenes.motion import Motion, Region
 from dropnet.scenes.observations import FrameBoxes
@@ -19,16 +19,10 @@ class VideoTagger:
     """Takes a video's frames in their order. `look` may work ahead, and in any thread."""
 
     def __init__(
-        self,
-        models: SceneModels,
-        source: str,
-        fps: float,
-        *,
-        motion: bool = True,
-        keeps_pixels: bool = False,
+        self, models: SceneModels, source: str, *, motion: bool = True, keeps_pixels: bool = False
     ) -> None:
         self._models, self._source, self._keeps_pixels = models, source, keeps_pixels
-        self._tracks = [TrackPool(scenes.pipeline, fps) for scenes in models.scenes]
+        self._tracks = [TrackPool(each.pipeline, models.zone_and_lines) for each in models.scenes]
         self._motion = Motion() if motion else None
         self._last: list[tuple[FrameBoxes, dict[int, TrackState]]] = []
         self._reported: WeakSet[TrackState] = WeakSet()
@@ -61,16 +55,17 @@ class VideoTagger:
                 region.merged(last[0].found, now)
                 for last, now in zip(self._last, found, strict=True)
             ]
-        self._last = []
-        for scenes, tracks, own in zip(self._models.scenes, self._tracks, found, strict=True):
-            name = self._models.name(scenes)
-            seen = FrameBoxes.detected(scenes, self._source, pixels, own, number, time, name)
-            for observation in seen.observations.values() if self._keeps_pixels else ():
-                if box := observation.item.place.box:
-                    observation.pixels = cut(pixels, Box(*box))[0].copy()
-            self._last.append((seen, tracks.advance(seen)))
+        seen = [
+            FrameBoxes.detected(s, self._source, pixels, own, number, time, self._models.name(s))
+            for s, own in zip(self._models.scenes, found, strict=True)
+        ]
         if self._models.are_several:
-            self._link()
+            self._link(seen)
+        self._last = []
+        for own, tracks in zip(seen, self._tracks, strict=True):
+            if self._keeps_pixels:
+                own.keep_pixels()
+            self._last.append((own, tracks.advance(own)))
 
     def finish(self) -> None:
         """Ends every track."""
@@ -97,16 +92,17 @@ class VideoTagger:
 
     def nothing_found(self) -> Iterator[Batch]:
         """A record for each model that has had no track."""
+        has_zone = self._models.zone_and_lines.zone is not None
+        where = "in the zone" if has_zone else "for long enough to follow"
         for scenes, tracks in zip(self._models.scenes, self._tracks, strict=True):
             if not tracks.count:
-                item = scenes.nothing_in(self._source, "for long enough to follow")
+                item = scenes.nothing_in(self._source, where)
                 yield scenes.pipeline.tag([item.at(model=self._models.name(scenes))])
 
-    def _link(self) -> None:
-        """Gives each track the id of the lead model's track that it is most often seen with."""
-        found = [seen.found.take(list(states)) for seen, states in self._last]
-        people = list(self._last[0][1].values())
-        for (_, states), owners in zip(self._last, self._models.owners(found), strict=True):
-            for index, state in enumerate(states.values()):
-                if index in owners and (person := people[owners[index]].id) is not None:
-                    state.vote_for(person)
+    def _link(self, seen: list[FrameBoxes]) -> None:
+        """Tells each observation which of the lead model's it belongs to."""
+        found = [own.found.take(list(own.observations)) for own in seen]
+        observed = [list(own.observations.values()) for own in seen]
+        for own, owners in zip(observed, self._models.owners(found), strict=True):
+            for index, person in owners.items():
+                own[index].owner = observed[0][person]

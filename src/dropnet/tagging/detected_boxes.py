@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING
 
 from dropnet.arrays import Pixels
-from dropnet.errors import ImageError, needs_extra
+from dropnet.errors import DropnetError, ImageError, needs_extra
 from dropnet.files import path_text
 from dropnet.images import decode, is_video, rotated
 from dropnet.images.boxes import Detections
@@ -42,9 +42,11 @@ class DetectedBoxes:
         self._models, self._annotator, self._fps = models, annotator, fps or USUAL_FPS
         self.files, self._motion = files, motion
         has_videos = any(map(is_video, files))
+        if models.zone_and_lines.lines and not has_videos:
+            raise DropnetError("--line needs a video, since it follows people from frame to frame.")
         if has_videos:  # A missing extra stops the job now, and not hours later.
             with needs_extra("video"):
-                from dropnet.scenes import tracker, video  # noqa: F401
+                from dropnet.scenes import video  # noqa: F401
         on_cpu = all(scenes.pipeline.runner.device == "cpu" for scenes in models.scenes)
         self.independent_files = on_cpu and not has_videos
         detectors = [scenes.detector for scenes in models.scenes]
@@ -58,6 +60,7 @@ class DetectedBoxes:
         self.settings |= {} if motion else {"motion": False}
         self._rotate = rotate
         self.settings |= {"rotate": rotate} if rotate else {}
+        self.settings |= models.zone_and_lines.settings
 
     def run(self, pipelines: Sequence[Pipeline], paths: Iterable[str]) -> Iterator[Tagged]:
         models = self._models.around(pipelines)
@@ -83,9 +86,7 @@ class DetectedBoxes:
         from dropnet.scenes.video import Video
 
         source, video, annotator = path_text(path), Video(path, self._rotate), self._annotator
-        tagger = VideoTagger(
-            models, source, self._fps, motion=self._motion, keeps_pixels=bool(annotator)
-        )
+        tagger = VideoTagger(models, source, motion=self._motion, keeps_pixels=bool(annotator))
 
         def render(step: _Step) -> _Step:
             step.pixels = step.frame.pixels()

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from dropnet.arrays import Pixels
-from dropnet.errors import ImageError, needs_extra
+from dropnet.errors import DropnetError, ImageError, needs_extra
 from dropnet.files import path_text, sha256
 from dropnet.formats.box_files import BoxList, ListedBox, match
 from dropnet.formats.recordings import recordings_of
@@ -22,6 +22,7 @@ from dropnet.runners.batching import map_in_order
 from dropnet.scenes.annotation import Annotator
 from dropnet.scenes.observations import FrameBoxes
 from dropnet.scenes.track_pool import DEFAULT_RATE, TrackPool
+from dropnet.scenes.zones import ZoneAndLines
 from dropnet.tagging.jobs import Tagged
 
 if TYPE_CHECKING:
@@ -54,8 +55,10 @@ class GivenBoxes:
         *,
         pool: bool = True,
         rotate: int | None = None,
+        zone_and_lines: ZoneAndLines | None = None,
     ) -> None:
         self._annotator, self._rotate = annotator, rotate
+        self._zone_and_lines = zone_and_lines or ZoneAndLines()
         paths = list(files)
         self.matches = matches = match(listing, paths, files.paths)
         self.files = [path for path in paths if path in matches.boxes or path in matches.frames]
@@ -67,6 +70,9 @@ class GivenBoxes:
             "annotate": annotator and path_text(annotator.folder.resolve()),
         } | ({"pool": True} if self.pools else {})
         self.settings |= {"rotate": rotate} if rotate else {}
+        self.settings |= self._zone_and_lines.settings
+        if self._zone_and_lines.lines and not self.pools:
+            raise DropnetError("--line needs boxes with track ids, and does not go with --no-pool.")
         # Ids are pooled within a video, or within the images that are one video's frames.
         stills = [path for path in self.files if self.pools and not is_video(path)]
         stated = [next((box.recording for box in matches.boxes[path]), "") for path in stills]
@@ -87,7 +93,7 @@ class GivenBoxes:
         return (part.of_rotated(self._rotate) for part in parts if part.paths[0] in wanted)
 
     def _run(self, pipeline: Pipeline, paths: Iterable[str]) -> Iterator[Tagged]:
-        new_pool = partial(TrackPool, pipeline, max_age=_MAX_AGE)
+        new_pool = partial(TrackPool, pipeline, self._zone_and_lines, _MAX_AGE)
         pools: defaultdict[str | None, TrackPool] = defaultdict(new_pool)
         frames: Counter[str | None] = Counter()
         last = {recording: path for path, recording in self._recordings.items()}
@@ -164,7 +170,8 @@ class GivenBoxes:
         time: float,
     ) -> _Cut:
         if not self.pools:
-            return _Cut(pixels, list(pipeline.tag_in_batches(items)))
+            kept = (i for i in items if i.error or self._zone_and_lines.keeps(i.place.box))
+            return _Cut(pixels, list(pipeline.tag_in_batches(kept)))
         ids = [box.track_id for box in listed]
         return _Cut(pixels, [], FrameBoxes.given(pixels, list(items), ids, number, round(time, 3)))
 
