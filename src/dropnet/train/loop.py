@@ -77,9 +77,8 @@ def fit(state: TrainingState, validation: Validation, checkpoint: Path, progress
         state.labels.epoch.fill_(epoch)
         batches = torch.from_numpy(epoch_batches(recipe, state.labels.sampling_weights, epoch))
         for batch in batches.to(device)[state.step - epoch * steps :]:
-            torch.manual_seed(
-                np.random.SeedSequence([recipe.seed, state.step]).generate_state(1)[0]
-            )
+            [seed] = np.random.SeedSequence([recipe.seed, state.step]).generate_state(1)
+            torch.manual_seed(seed)
             _set_learning_rates(state, (state.step + 0.5) / steps)
             rows.copy_(batch)
             step()
