@@ -1,5 +1,6 @@
 import json
 import shutil
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 from support import FACES, FIXED_MODEL, PEOPLE, changed, dropnet, figure
-from train.training import run_text, save
+from train.training import kill_when, run_text, save
 
 from dropnet import DropnetError, Tagger
 from dropnet.data import read_data_set
@@ -18,6 +19,7 @@ from dropnet.model.shipped_files import shipped_models
 from dropnet.model_folder import ModelFolder
 from dropnet.runs.inputs import choose_inputs
 from dropnet.runs.plan import plan
+from dropnet.runs.run_folder import read_run
 from dropnet.runs.weights import load_model, read_network
 from dropnet.train.losses import make_criterion
 from dropnet.train.network import DropNet, Outputs
@@ -177,3 +179,15 @@ def test_a_grey_view_teaches_nothing_about_colours():
     student = torch.zeros(2, 2, requires_grad=True)
     term(Outputs(student, None), slice(2), torch.arange(2)).backward()
     assert (student.grad == 0).tolist() == [[False, False], [False, True]]
+
+
+def test_fine_tuning_goes_on_learning_what_is_no_crop(stripes, tmp_path, monkeypatch):
+    def due(state):
+        negatives = state.terms["negatives"].pictures.negatives
+        assert len(negatives) == 300 and state.recipe.backbone_share == 0.1
+        return state.step == 1
+
+    text = "batch_size = 8\ndistillation = { views = 16 }"
+    train = partial(run_text, text, stripes, tmp_path / "run", start_from="pedestrian-fast")
+    kill_when(due, train, monkeypatch)
+    assert read_run(tmp_path / "run").learns_is_crop

@@ -16,6 +16,7 @@ from dropnet.images.walk import ImageWalk
 
 MAX_NEGATIVES_OF_A_FOLDER = 8_000
 _PHOTOS_PER_SYNTHETIC = 8
+_SYNTHETIC_WITHOUT_PHOTOS = 300
 
 Folders = tuple[tuple[Path, ...], ...]  # the pictures of each folder
 
@@ -65,10 +66,14 @@ def synthetic_negatives(
 ) -> Iterator[Path]:
     """Draws kinds of picture that a folder of photos lacks: crowds, textures and pages of text."""
     folder.mkdir(parents=True, exist_ok=True)
-    for number, source in enumerate(photos[::_PHOTOS_PER_SYNTHETIC]):
+    sources: Sequence[Path | None] = (
+        photos[::_PHOTOS_PER_SYNTHETIC] or [None] * _SYNTHETIC_WITHOUT_PHOTOS
+    )
+    blank = np.zeros((size.height, size.width, 3), np.uint8)
+    for number, source in enumerate(sources):
         file, draws = folder / f"{number}.png", np.random.default_rng(number)
         if not file.exists():
-            photo = np.array(load_crop(source, size))
+            photo = np.array(load_crop(source, size)) if source else _texture(blank, draws)
             crowd = draws.random() < 0.4
             drawn = (
                 _crowd(photo, crops, draws)

@@ -111,8 +111,10 @@ def decode(
 
     size = _largest_size(recipe)
     with group.main_first():
-        if photos := flat(negatives):
-            drawn = synthetic_negatives(photos, training.paths, size, scratch / "synthetic")
+        if run.learns_is_crop:
+            drawn = synthetic_negatives(
+                flat(negatives), training.paths, size, scratch / "synthetic"
+            )
             negatives.append(list(drawn))
         paths = [*training.paths, *flat(inputs.unlabelled), *flat(negatives)]
         store = CropStore(cached(paths, size, "training"), group.device)

@@ -33,9 +33,10 @@ def plan(recipe: Recipe, inputs: Inputs) -> Run:
     unlabelled, negatives = flat(inputs.unlabelled), flat(inputs.negatives)
     start = ModelFolder.open(recipe.start_from) if recipe.start_from else None
     vocabulary, inherited = _outputs(recipe, inputs, start.spec if start else None)
+    inherits = bool(inherited) or (CROP_ATTRIBUTE in vocabulary.attributes and not negatives)
     if unlabelled and not (recipe.has_teacher or inherited):
         raise DropnetError("Unlabelled crops need a [teacher] in the recipe, or --teacher.")
-    recipe = _completed(recipe, training, vocabulary, inherits=bool(inherited))
+    recipe = _completed(recipe, training, vocabulary, inherits=inherits)
     recipe = replace(recipe, subject=recipe.subject or inputs.subject)
     for key in ("subjective", "needs_colour", "equal_error_rate", "min_thresholds"):
         for name in getattr(recipe, key):
@@ -100,7 +101,8 @@ def _outputs(
     names = [name for name in dict.fromkeys((*old, *new.attributes)) if name != CROP_ATTRIBUTE]
     names += [CROP_ATTRIBUTE] if inputs.negatives or CROP_ATTRIBUTE in old else []
     groups = widened_groups(kept, new) if kept else new.groups
-    learned = {*new.attributes, *([CROP_ATTRIBUTE] if inputs.negatives else [])}
+    # Distillation on crops would not keep `is_crop`, which synthetic negatives train instead.
+    learned = {*new.attributes, CROP_ATTRIBUTE}
     marks = kept.marks if kept else {}
     inherited = {name: marks.get(name, ()) for name in old if name not in learned}
     return vocabulary_of(names, groups), inherited

@@ -10,7 +10,6 @@ import numpy as np
 from dropnet.arrays import Floats
 from dropnet.data.labelled import vocabulary_of
 from dropnet.files import write_atomically
-from dropnet.model.spec import CROP_ATTRIBUTE
 from dropnet.model.thresholds import DecisionRule, rules_by_set
 from dropnet.reports.audit.estimates import NOISE_TITLES, noise_estimates, noise_summary
 from dropnet.reports.offline_page import render_page, thumbnail
@@ -79,8 +78,6 @@ def _notes(run: Run, outcome: Outcome) -> Iterator[str]:
     if run.inherited:
         start = run.provenance.started_from
         yield f"{len(run.inherited)} more outputs are kept from {start} by distillation."
-    if CROP_ATTRIBUTE in run.inherited:
-        yield "Without --others, it may withhold fewer pictures that are no crop."
     if outcome.overfitted_after:
         yield (
             f"The network overfitted: it validated best after epoch {outcome.overfitted_after}, "
