@@ -15,6 +15,7 @@ from dropnet.distillation.term import DistillationTerm
 from dropnet.label_noise.correction import NoiseCorrection
 from dropnet.model_folder import ModelFolder
 from dropnet.runs.inputs import Decoded
+from dropnet.runs.resume_migration import migrated_checkpoint
 from dropnet.runs.run_folder import CHECKPOINT_FILE, Run, targets_file
 from dropnet.runs.weights import load_model
 from dropnet.scoring.calibration import positive_rates
@@ -89,7 +90,7 @@ def assemble(
     people = int(data.validation.people.max()) + 1
     state = TrainingState(recipe, network, labels, terms, people, group)
     if checkpoint.exists():
-        restore_checkpoint(state, checkpoint)
+        restore_checkpoint(state, checkpoint, migrated_checkpoint)
     return state, NoiseCorrection(labels, data.training, data.validation, data.validation_crops)
 
 

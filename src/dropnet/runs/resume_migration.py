@@ -1,7 +1,6 @@
 """Lets a run that began in format 1 or 2 go on. Each step may be repeated after a kill."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from dropnet.runs.migration import FORMAT_VERSION, with_defaults_of
 from dropnet.runs.plan import plan
 from dropnet.runs.run_folder import CHECKPOINT_FILE, RUN_FILE, TEACHER_FOLDER, Run
 from dropnet.scoring.calibration import logit, positive_rates
-from dropnet.train.checkpoint import DAMAGED_ADVICE, loaded, save_tensors
+from dropnet.train.checkpoint import Saved
 from dropnet.train.recipe import Recipe
 from dropnet.train.views import plain_views
 
@@ -56,21 +55,14 @@ def plan_like(earlier: Run, recipe: Recipe, inputs: Inputs) -> Run:
     return replace(run, recipe=replace(run.recipe, start_from=given.start_from), images_sha256="")
 
 
-def migrate_unfinished(folder: Path, run: Run, inputs: Inputs) -> None:
-    """Rewrites the checkpoint and what the teacher has left in today's format."""
-    if run.first_format == FORMAT_VERSION:
-        return
-    if (checkpoint := folder / CHECKPOINT_FILE).exists():
-        with loaded(checkpoint, DAMAGED_ADVICE) as saved:
-            saved = saved if "modules" in saved else _from_format_1(saved)
-            modules = {_FORMAT_2_KEYS.get(k, k): tensor for k, tensor in saved["modules"].items()}
-        save_tensors(saved | {"modules": modules}, checkpoint)
-    if run.first_format == 1:
-        cache.remove_cache(folder)
-        _adopt_teacher(folder, run, inputs)
+def migrated_checkpoint(saved: Saved) -> Saved:
+    """A checkpoint has no version, so its keys tell its format."""
+    saved = saved if "modules" in saved else _from_format_1(saved)
+    modules = {_FORMAT_2_KEYS.get(key, key): tensor for key, tensor in saved["modules"].items()}
+    return saved | {"modules": modules}
 
 
-def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:
+def _from_format_1(old: Saved) -> Saved:
     modules = {}
     for part in ("learner", "average", "kept", "objective", "tallies"):
         for name, tensor in old[part].items():
@@ -82,15 +74,17 @@ def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:
     modules |= {f"best.{name}": tensor for name, tensor in old["kept"].items()}
     modules["loss.labels.best_log_odds"] = modules["loss.labels.log_odds"]
     modules["best_epoch"] = modules["last_good_epoch"] = modules["kept_epoch"]
-    progress = {name: old[name] for name in ("step", "history")}
-    return progress | {"modules": modules, "optimiser": old["optimiser"]["state"]}
+    return old | {"modules": modules, "optimiser": old["optimiser"]["state"]}
 
 
-def _adopt_teacher(folder: Path, run: Run, inputs: Inputs) -> None:
-    """Format 1 stored a finished teacher's outputs, or a killed one's checkpoint alone.
+def migrate_unfinished(folder: Path, run: Run, inputs: Inputs) -> None:
+    """Takes over format 1's teacher: a finished one's outputs, or a killed one's checkpoint.
 
     Of several, any may be another teacher's, so it is then trained again.
     """
+    if run.first_format > 1:
+        return
+    cache.remove_cache(folder)  # It lay outside scratch/.
     outputs = [*folder.glob(f"{TEACHER_FOLDER}/*.npz")]
     killed = [file.parent for file in folder.glob(f"{TEACHER_FOLDER}/*/{CHECKPOINT_FILE}")]
     if len(outputs) == 1:

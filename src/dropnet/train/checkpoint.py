@@ -1,7 +1,7 @@
 """The checkpoint from which a killed run goes on exactly where it was."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from dropnet.files import write_atomically
 from dropnet.train.history import Epoch
 from dropnet.train.state import TrainingState
 
-DAMAGED_ADVICE = "Delete it to train from the start."
+Saved = dict[str, Any]
 
 
 def save_checkpoint(state: TrainingState, path: Path) -> None:
@@ -25,11 +25,16 @@ def save_checkpoint(state: TrainingState, path: Path) -> None:
         "step": state.step,
         "history": msgspec.to_builtins(state.history),
     }
-    save_tensors(saved, path)
+    content = io.BytesIO()  # Through memory, since torch.save calls a full disk an internal error.
+    torch.save(saved, content)
+    write_atomically(path, content.getvalue())
 
 
-def restore_checkpoint(state: TrainingState, path: Path) -> None:
-    with loaded(path, DAMAGED_ADVICE) as saved:
+def restore_checkpoint(
+    state: TrainingState, path: Path, migrated: Callable[[Saved], Saved]
+) -> None:
+    with loaded(path, "Delete it to train from the start.") as stored:
+        saved = migrated(stored)
         load_strictly(state, saved["modules"], path)
         state.optimiser.load_state_dict(
             state.optimiser.state_dict() | {"state": saved["optimiser"]}
@@ -38,14 +43,8 @@ def restore_checkpoint(state: TrainingState, path: Path) -> None:
         state.history = msgspec.convert(saved["history"], list[Epoch])
 
 
-def save_tensors(saved: dict[str, Any], path: Path) -> None:
-    content = io.BytesIO()  # Through memory, since torch.save calls a full disk an internal error.
-    torch.save(saved, content)
-    write_atomically(path, content.getvalue())
-
-
 @contextmanager
-def loaded(path: Path, advice: str) -> Iterator[dict[str, Any]]:
+def loaded(path: Path, advice: str) -> Iterator[Saved]:
     """Loads a file of tensors without running code. An error in the block means it is damaged."""
     try:
         yield torch.load(path, map_location="cpu", weights_only=True)

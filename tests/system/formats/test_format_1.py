@@ -183,3 +183,16 @@ def test_a_resumed_job_goes_on_listing_every_positive_as_a_tag():
         "top_red"
     ]
     assert records("tag crops/new.png -m model")[0]["tags"] == []
+
+
+def test_a_killed_teacher_goes_on_from_its_checkpoint(monkeypatch):
+    allow_training(monkeypatch)
+    recipe, record = Path("recipe.toml"), Path("killed-run/run.json")
+    recipe.write_text(f"{recipe.read_text()}\n[teacher]\n{recipe.read_text()}")
+    run = json.loads(record.read_text())
+    run["recipe"]["teacher"] = dict(run["recipe"])
+    record.write_text(json.dumps(run))
+    Path("killed-run/teacher/0123456789abcdef").mkdir(parents=True)
+    shutil.move("killed-run/checkpoint.pt", "killed-run/teacher/0123456789abcdef")
+    done = dropnet("train recipe.toml --data figures/labels.csv --out killed-run")
+    assert done.returncode == 0 and "The teacher:\nResuming at step 84" in done.stderr
