@@ -32,7 +32,8 @@ class Tracklet:
         self.box, self.time = box, time  # The box is its centre's x and y, its width and height.
         self.velocity: Floats = np.zeros(2)
         self.covariance: Floats = np.diag([_CENTRE**2, _SPEED**2])  # the same for x and y
-        self.appearance, self.frames, self.is_confirmed = appearance, 1, False
+        self.appearance, self.is_confirmed = appearance, False
+        self.frames = self._crops = 1
 
     def predict(self, seconds: float) -> None:
         step = np.array([[1, seconds], [0, 1]])
@@ -45,9 +46,9 @@ class Tracklet:
         self.box, self.velocity = self.box + gain[0] * error, self.velocity + gain[1] * error[:2]
         self.covariance = self.covariance - np.outer(gain, self.covariance[0])
         self.time, self.frames = time, self.frames + 1
-        mean = self.appearance + (appearance - self.appearance) / min(
-            self.frames, _REMEMBERED_CROPS
-        )
+        self._crops = min(self._crops + int(np.isfinite(appearance).any()), _REMEMBERED_CROPS)
+        mean = self.appearance + (appearance - self.appearance) / self._crops
+        # Of a number and NaN, fmax takes the number.
         self.appearance = np.where(np.isnan(mean), np.fmax(self.appearance, appearance), mean)
 
     def is_inside(self, frame: Pixels) -> bool:
