@@ -89,7 +89,11 @@ def build_bento(folder, variables):
     (source / ".env").write_text("DROPNET_API_KEY=not-for-the-bento")
     build_wheel = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d"]
     subprocess.run([*build_wheel, source / "wheels"], cwd=ROOT, check=True)
-    subprocess.run([*BENTOML, "build", "--version", "1"], cwd=source, env=variables, check=True)
+    unset = {name: value for name, value in variables.items() if name != "BENTOML_DO_NOT_TRACK"}
+    build = [*BENTOML, "build", "serve", "--version", "1"]
+    built = subprocess.run(build, cwd=folder, env=unset, capture_output=True, text=True)
+    assert built.returncode == 0, built.stderr
+    assert "Tracking Payload" not in built.stdout + built.stderr
     shutil.rmtree(source)
     return folder / "bentos/dropnet/1"
 
@@ -123,6 +127,8 @@ def test_a_bento_serves_outside_the_checkout_under_bentomls_own_settings(
         (record,), (expected,) = answer.json()["results"], tagger.tag([CROP])
         assert record["scores"] == pytest.approx(expected.scores, abs=2e-5)
         assert answer.headers["Access-Control-Allow-Origin"] == "https://shop.example"
+        as_java_asks = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c"}
+        assert service.predict("face", content=CROP, headers=as_java_asks).is_success
         assert service.get("/v1/models", headers={"Origin": "https://a.example"}).status_code == 403
         assert "<title>dropnet</title>" in service.get("/").text
         assert service.get("/v1/models/face").is_success

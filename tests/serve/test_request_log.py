@@ -1,10 +1,14 @@
 import base64
 import json
+import os
 import re
+import subprocess
 from datetime import datetime, timezone
 
 import pytest
-from support import PEOPLE
+from support import DROPNET, PEOPLE
+
+from dropnet.serve import log_stream
 
 pytestmark = pytest.mark.slow
 
@@ -75,6 +79,40 @@ def test_a_client_that_hangs_up_is_logged_as_499(start, capfd):
     service.wait_for_queue(0)
     lines = [json.loads(line) for line in capfd.readouterr().err.splitlines()]
     assert [line["status"] for line in lines if line["method"] == "POST"] == [499]
+
+
+def test_a_pipe_that_nobody_reads_stalls_neither_the_service_nor_its_stop(folders, client_of):
+    command = [*DROPNET, "serve", "-m", folders / "face", "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            address = next(line for line in process.stderr if line.startswith("Listening on"))
+            service = client_of(int(address.rpartition(":")[2]))
+            for _ in range(400):  # A pipe holds 64 KiB, which is under 200 of these lines.
+                assert service.get("/" + "a" * 200).status_code == 404
+            # For this one, uvicorn writes a line of its own.
+            assert service.connect(b"no HTTP\r\n\r\n").recv(12) == b"HTTP/1.1 400"
+            assert service.get("/livez").is_success
+            service.close()
+            process.terminate()
+            assert process.wait(30) == 0
+        finally:
+            process.kill()
+
+
+def test_lines_that_find_no_room_are_counted_and_the_rest_stay_whole(monkeypatch):
+    monkeypatch.setattr(log_stream, "MOST_WAITING_LINES", 5)
+    read_end, write_end = os.pipe()
+    with os.fdopen(read_end) as reader, os.fdopen(write_end, "w") as pipe:
+        stream, line = log_stream.QueuedStream(pipe), "é" * 2**20 + "\n"
+        for _ in range(20):
+            stream.write(line)
+        lines = [reader.readline() for _ in range(5)]
+        stream.write("last\n")
+        lines += iter(reader.readline, "last\n")
+    notices = [
+        re.fullmatch(r"Nobody .* (\d+) lines were dropped.\n", n) for n in lines if n != line
+    ]
+    assert 14 <= sum(int(notice[1]) for notice in notices) == 20 - lines.count(line)
 
 
 def test_the_log_can_be_turned_off(start_command, folders):

@@ -107,3 +107,23 @@ def test_detection_gives_the_records_of_tag_scene_for_each_image(start, folders,
     both = service.predict("red", content=PHOTO, params="detect=true&box=1,2,30,40")
     assert both.json()["error"]["code"] == "invalid_option"
     assert service.predict("red", content=b"words", params="detect=true").status_code == 422
+
+
+def test_a_request_sets_the_detectors_least_confidence_for_itself_alone(start, yolox):
+    service = start(models=("red",), detectors=[yolox])
+    frame, file = np.full((256, 256, 3), 90, np.uint8), io.BytesIO()
+    frame[96:128, 32:64], frame[128:160, 192:224] = (255, 0, 0), (100, 0, 0)
+    Image.fromarray(frame).save(file, "PNG")
+
+    def ask(options):
+        return service.predict("red", content=file.getvalue(), params=options).json()
+
+    both = ask("detect=true&min_confidence=0.3")["results"]
+    assert [record["confidence"] for record in both] == pytest.approx([0.9, 0.353], abs=0.001)
+    assert [record["box"] for record in ask("detect=true")["results"]] == [both[0]["box"]]
+    with bentoml.SyncHTTPClient(service.url) as client:
+        texts = [base64.b64encode(file.getvalue()).decode()]
+        assert client.predict("red", texts, detect=True, min_confidence=0.3)["results"] == both
+    wrong = [f"detect=true&min_confidence={text}" for text in ("0", "50", "nan", "", "high")]
+    for options in (*wrong, "min_confidence=0.3"):
+        assert ask(options)["error"]["code"] == "invalid_option"

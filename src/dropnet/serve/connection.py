@@ -1,6 +1,6 @@
-"""The connection limits of `dropnet serve`, for which uvicorn has no settings.
+"""What uvicorn has no settings for: declining an upgrade, and `dropnet serve`'s connection limits.
 
-This extends uvicorn's HTTP protocol, and so uses its inner state. A bento does not run it.
+This extends uvicorn's HTTP protocol, and so uses its inner state.
 """
 
 import asyncio
@@ -23,13 +23,28 @@ _MOST_PIPELINED = 32
 _STALLED_SECONDS = 1
 
 
-class LimitedConnection(HttpToolsProtocol):
+class DecliningConnection(HttpToolsProtocol):
+    """Reads requests with a `DecliningParser`."""
+
+    def __init__(self, **given: Any) -> None:
+        super().__init__(**given)
+        self.parser = self._declining = DecliningParser(self)  # type: ignore[assignment]
+
+    def on_headers_complete(self) -> None:
+        if not self._declining.is_at_upgrade():
+            super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        if not self._declining.is_at_upgrade():
+            super().on_message_complete()
+
+
+class LimitedConnection(DecliningConnection):
     """Drops a client that is slow to send a request's headers, or to read an answer."""
 
     def __init__(self, settings: Settings, metrics: Metrics, **given: Any) -> None:
         super().__init__(**given)
         self.ws_protocol_class = None
-        self.parser = self._declining = DecliningParser(self)  # type: ignore[assignment]
         self._limits, self._log = settings.limits, settings.request_log
         self._metrics = metrics
         self._deadline: asyncio.TimerHandle | None = None
@@ -67,8 +82,6 @@ class LimitedConnection(HttpToolsProtocol):
         self._close_with(ApiError("invalid_http", message))
 
     def on_headers_complete(self) -> None:
-        if self._declining.is_at_upgrade():
-            return
         super().on_headers_complete()
         self._bytes_outside_body = 0
         self._keep_deadline()
@@ -78,10 +91,8 @@ class LimitedConnection(HttpToolsProtocol):
         self._bytes_outside_body = 0
 
     def on_message_complete(self) -> None:
-        if self._declining.is_at_upgrade():
-            return
         super().on_message_complete()
-        if not self.cycle.response_complete:
+        if not (self._declining.is_at_upgrade() or self.cycle.response_complete):
             self._waiting_since = None
 
     def on_response_complete(self) -> None:
@@ -153,8 +164,9 @@ class DecliningParser:
 
     def is_at_upgrade(self) -> bool:
         """True during the first parse, whose callbacks the connection must ignore."""
-        headers = self._connection.headers
-        return self._parser.should_upgrade() and any(name == b"upgrade" for name, _ in headers)
+        connection = self._connection
+        asks = self._parser.should_upgrade() and b"upgrade" in dict(connection.headers)
+        return asks and not connection._should_upgrade()  # A bento's own app may have WebSockets.
 
     def feed_data(self, data: bytes) -> None:
         while True:

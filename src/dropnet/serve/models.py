@@ -18,6 +18,7 @@ from dropnet.model.thresholds import DecisionRule
 from dropnet.pipeline import Pipeline, Prepared, failed
 from dropnet.results import Reason, Result
 from dropnet.runners.batching import batches, usual_threads
+from dropnet.scenes.detectors import LEAST_CONFIDENCE
 from dropnet.scenes.scene import SceneTagger, scene_taggers
 from dropnet.serve.batcher import Batcher
 from dropnet.serve.body import BodyBudget
@@ -81,6 +82,22 @@ class ServedModel:
         except DropnetError as error:
             raise ApiError("invalid_option", str(error)) from None
 
+    def scenes_for(self, detect: bool, min_confidence: float | None) -> SceneTagger | None:
+        """What detects for a request's options, if anything. Raises `ApiError` if one is wrong."""
+        if detect and not self.scenes:
+            raise ApiError(
+                "invalid_option",
+                "This service runs no detector. Send boxes, or start it with --detect "
+                "(DROPNET_DETECT=1).",
+            )
+        if min_confidence is None:
+            return self.scenes if detect else None
+        if not (detect and self.scenes and LEAST_CONFIDENCE <= min_confidence <= 1):
+            message = f"min_confidence is from {LEAST_CONFIDENCE} to 1, and needs detect=true."
+            raise ApiError("invalid_option", message)
+        detector = replace(self.scenes.detector, min_confidence=min_confidence)
+        return SceneTagger(self.pipeline, detector)
+
     def tag_batch(self, batch: Sequence[tuple[DecisionRule, list[Upload]]]) -> list[list[Result]]:
         """Decodes and scores the uploads of several requests, and returns each one's records."""
         prepared = [list(chain.from_iterable(map(self._prepare, part))) for _, part in batch]
@@ -124,8 +141,8 @@ class ServedModel:
     def _prepare(self, upload: Upload) -> Sequence[Prepared]:
         if upload.error:
             items = failed(upload.source, upload.error, upload.boxes)
-        elif upload.detect and self.scenes:
-            items = self.scenes.prepare(upload.source, upload.content)
+        elif upload.scenes:
+            items = upload.scenes.prepare(upload.source, upload.content)
         elif upload.boxes is None:
             items = [self.pipeline.prepare(upload.source, upload.content)]
         else:
@@ -164,35 +181,30 @@ class ServedModels:
         """False while a model keeps failing, as it does once its GPU is lost."""
         return all(each.failures_in_a_row < FAILURES_TO_GIVE_UP for each in self.by_name.values())
 
-    def find(self, name: str, detect: bool = False) -> ServedModel:
-        """The model that a request names. With `detect`, it must have a detector."""
+    def find(self, name: str) -> ServedModel:
+        """The model that a request names."""
         if name not in self.by_name:
             raise ApiError("unknown_model", str(unknown_name("model", name, self.by_name)))
-        if detect and not self.by_name[name].scenes:
-            raise ApiError(
-                "invalid_option",
-                "This service runs no detector. Send boxes, or start it with --detect "
-                "(DROPNET_DETECT=1).",
-            )
         return self.by_name[name]
 
     async def predict(
-        self, model: ServedModel, rule: DecisionRule, uploads: list[Upload], detect: bool
+        self,
+        model: ServedModel,
+        rule: DecisionRule,
+        uploads: list[Upload],
+        scenes: SceneTagger | None,
     ) -> Prediction:
         """Tags a request's images. A lone image that cannot be read is the request's error."""
         info, logged = model.info, current_request.get(None)
         if logged:
-            logged.model, logged.model_hash, logged.images = (
-                info.name,
-                info.model_hash,
-                len(uploads),
-            )
+            logged.model, logged.model_hash = info.name, info.model_hash
+            logged.images = len(uploads)
         if not uploads:
             raise ApiError("no_images", "The request holds no image.")
-        if detect:
+        if scenes:
             if any(upload.boxes is not None for upload in uploads):
                 raise ApiError("invalid_option", "Give boxes or detect=true, not both.")
-            uploads = [replace(upload, detect=True) for upload in uploads]
+            uploads = [replace(upload, scenes=scenes) for upload in uploads]
         results = await self.batcher.submit(model.tag_batch, rule, uploads)
         error = results[0].error if len(uploads) == 1 and results else None
         if error and error.code in STATUS:  # A bad box is a record, also if it is alone.

@@ -6,6 +6,7 @@ import msgspec
 
 from dropnet import __version__
 from dropnet.model.spec import THRESHOLD_SETS
+from dropnet.scenes.detectors import LEAST_CONFIDENCE
 from dropnet.serve.schemas import (
     STATUS,
     ClientCall,
@@ -24,6 +25,7 @@ _REFERENCE = "#/components/schemas/{name}"
 _FILE = {"type": "string", "format": "binary"}
 _TEXTS = {"type": "array", "items": {"type": "string"}}
 _SWITCH = {"type": "boolean", "default": False}
+_CONFIDENCE = {"type": "number", "minimum": LEAST_CONFIDENCE, "maximum": 1}
 _ANY_PATH = (431, 503)
 _CLOSED_PATH = (*_ANY_PATH, 401, 403)
 
@@ -65,6 +67,7 @@ def openapi_document(names: list[str], limits: Limits, needs_key: bool) -> Json:
                     _option("all_tags", "Also tag subjective and unusable attributes.", _SWITCH),
                     _option("attributes", "Report only these attributes.", _TEXTS),
                     _option("detect", "Find the people or faces, and tag each.", _SWITCH),
+                    _option("min_confidence", "The detector's least confidence.", _CONFIDENCE),
                     _option("box", "x1,y1,x2,y2 in a lone image.", _TEXTS),
                     _option("box_id", "An id for each box, which its record returns.", _TEXTS),
                 ],

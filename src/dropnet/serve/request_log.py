@@ -6,7 +6,6 @@ import re
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from contextvars import ContextVar
 from datetime import datetime, timezone
 
@@ -59,8 +58,7 @@ class RequestRecord(msgspec.Struct, omit_defaults=True):
         elif self.model and self.status == 200 and self.duration_ms is not None:
             metrics.latency.labels(self.model).observe(self.duration_ms / 1000)
         if log:
-            with suppress(OSError):  # A full disk must not stop the service.
-                sys.stderr.write(msgspec.json.encode(self).decode() + "\n")
+            sys.stderr.write(msgspec.json.encode(self).decode() + "\n")
 
 
 current_request: ContextVar[RequestRecord] = ContextVar("current_request")

@@ -29,7 +29,10 @@ Answer = TypeVar("Answer")
 CLIENT_ROUTE = "/predict"
 # BentoML serves these for its own page, and /docs uses them too.
 SWAGGER_PATHS = ("/static_content/swagger-ui.css", "/static_content/swagger-ui-bundle.js")
-_OPTIONS = ("thresholds", "threshold", "all_tags", "attributes", "detect", "box", "box_id")
+_OPTIONS = (
+    *("thresholds", "threshold", "all_tags", "attributes"),
+    *("detect", "min_confidence", "box", "box_id"),
+)
 _EXAMPLE_FOLDERS = {"person": "people", "face": "faces"}
 _MEDIA_TYPES = {
     "": "text/html",
@@ -57,19 +60,20 @@ def create_app(models: Callable[[], ServedModels], needs_key: bool) -> tuple[Sta
             for name in query:
                 if name not in _OPTIONS:
                     raise unknown_name("option", name, _OPTIONS)
-            detect, all_tags = _switch(query, "detect"), _switch(query, "all_tags")
-            model = served.find(request.path_params["name"], detect)
+            detect, all_tags = (_single(query, n, bool, False) for n in ("detect", "all_tags"))
+            model = served.find(request.path_params["name"])
+            scenes = model.scenes_for(detect, _single(query, "min_confidence", float, None))
             overrides = parse_overrides(query.getlist("threshold"))
             named = query.getlist("attributes")
             chosen = parse_attributes(named, model.info.attributes) if named else None
-            rule = model.rule(_single(query, "thresholds", "f1"), overrides, all_tags, chosen)
+            rule = model.rule(_single(query, "thresholds", str, "f1"), overrides, all_tags, chosen)
         except DropnetError as error:
             raise ApiError("invalid_option", str(error)) from None
         boxes = list(map(_corners, query.getlist("box")))
         served.batcher.check_capacity()
         with served.bodies.body_of(request) as body:
             uploads = await body.images(boxes, query.getlist("box_id"))
-            work = served.predict(model, rule, uploads, detect)
+            work = served.predict(model, rule, uploads, scenes)
             return JsonResponse(await while_wanted(request, work, served.limits))
 
     async def preview(request: Request) -> Response:
@@ -176,17 +180,14 @@ async def _answer_fault(*_: object) -> Response:
     return error_response(internal_error())
 
 
-def _single(query: QueryParams, name: str, default: str) -> str:
+def _single(query: QueryParams, name: str, kind: type, default: object) -> Any:
     if len(set(query.getlist(name))) > 1:
         raise DropnetError(f"The option {name} is given twice, with different values.")
-    return query.get(name, default)
-
-
-def _switch(query: QueryParams, name: str) -> bool:
-    text = _single(query, name, "false")
-    if text.lower() not in ("true", "1", "false", "0"):
-        raise DropnetError(f"The option {name} is true or false, not {text!r}.")
-    return text.lower() in ("true", "1")
+    try:
+        return msgspec.convert(query[name], kind, strict=False) if name in query else default
+    except msgspec.ValidationError:
+        expected = "true or false" if kind is bool else "a number like 0.3"
+        raise DropnetError(f"The option {name} is {expected}, not {query[name]!r}.") from None
 
 
 def _corners(text: str) -> list[float]:

@@ -65,6 +65,7 @@ class ClientCall(Images, forbid_unknown_fields=True):
     all_tags: bool = False
     attributes: list[Name] | None = None
     detect: bool = False
+    min_confidence: float | None = None
 
 
 class Prediction(Struct):

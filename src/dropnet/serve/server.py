@@ -16,12 +16,13 @@ import uvicorn
 from dropnet.errors import DropnetError
 from dropnet.serve.access import HOW_TO_OPEN, is_loopback
 from dropnet.serve.connection import LimitedConnection
+from dropnet.serve.log_stream import queue_the_logs
 from dropnet.serve.models import ServedModels
 from dropnet.serve.service import create_service
 from dropnet.serve.settings import Settings
 
 if sys.platform == "win32":
-    from asyncio import SelectorEventLoop as BaseLoop
+    from asyncio import ProactorEventLoop as BaseLoop  # The other one fails at 512 connections.
 else:
     from uvloop import Loop as BaseLoop
 
@@ -75,6 +76,7 @@ def run_server(settings: Settings, host: str, port: int, log: Callable[[str], No
     with _listen(host, port) as listener:
         address, port = listener.getsockname()[:2]
         log(f"Listening on http://{f'[{address}]' if ':' in address else address}:{port}")
+        queue_the_logs()
         with suppress(SystemExit):  # uvicorn's own status for a failed start is 3.
             server.run([listener])
     if not server.started:

@@ -5,6 +5,7 @@
 
 import multiprocessing
 import os
+import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -13,8 +14,11 @@ from typing import Any, cast
 import bentoml
 import msgspec
 from starlette.requests import ClientDisconnect
+from uvicorn.config import HTTP_PROTOCOLS
 
 from dropnet.serve.access import PROBES, AccessControl, ErrorResponses
+from dropnet.serve.connection import DecliningConnection
+from dropnet.serve.log_stream import queue_the_logs
 from dropnet.serve.models import ServedModels, loading_problem
 from dropnet.serve.request_log import CLIENT_GONE, REQUEST_ID, RequestLog, note_error
 from dropnet.serve.routes import ClientCallLimits, create_app, while_wanted
@@ -25,6 +29,20 @@ from dropnet.serve.uploads import Uploads
 _BENTOML_TIMEOUT = 60  # seconds, its default
 _USAGE_REPORTS_WERE_ON = "BENTOML_DO_NOT_TRACK" not in os.environ
 os.environ.setdefault("BENTOML_DO_NOT_TRACK", "true")
+
+
+class _UnreportedService(bentoml.Service[Any]):
+    """Starts `bentoml build` or `serve` again, since it read its switch before it imported us."""
+
+    def inject_config(self) -> None:
+        # Both commands call this right after the import, back in the folder where they began.
+        program = Path(sys.argv[0])
+        if _USAGE_REPORTS_WERE_ON and "bentoml" in (program.stem, program.parent.name):
+            command = [sys.executable, *sys.orig_argv[1:]]
+            if os.name == "posix":
+                os.execv(sys.executable, command)
+            os._exit(subprocess.call(command))  # An ordinary exit would be reported.
+        super().inject_config()
 
 
 class Tagging:
@@ -59,16 +77,18 @@ class Tagging:
         all_tags: bool = False,
         attributes: list[str] | None = None,
         detect: bool = False,
+        min_confidence: float | None = None,
     ) -> dict[str, Any]:
         """Tags images, each an encoded file in base64."""
         # Strings, because BentoML's file and image types fetch any URL that a client names.
         try:
-            chosen = self.models.find(model, detect)
+            chosen = self.models.find(model)
+            scenes = chosen.scenes_for(detect, min_confidence)
             rule = chosen.rule(thresholds, overrides or {}, all_tags, attributes)
             uploads = Uploads(self.models.limits)
             await uploads.add_base64(images)
             uploads.add_boxes(boxes, box_ids)
-            work = self.models.predict(chosen, rule, uploads.images, detect)
+            work = self.models.predict(chosen, rule, uploads.images, scenes)
             answer: object = await while_wanted(ctx.request, work, self.models.limits)
         except ApiError as error:
             note_error(error)
@@ -93,6 +113,9 @@ def create_service(
     """
     app, public_paths = create_app(_running_models, needs_key=bool(settings.api_keys))
     folder = Path.cwd()  # BentoML imports a service in the folder in which its workers will run.
+    if bentoml.server_context.worker_index:  # BentoML is about to start uvicorn in this process.
+        HTTP_PROTOCOLS["auto"] = f"{DecliningConnection.__module__}:DecliningConnection"
+        queue_the_logs()
 
     @bentoml.service(**_default_options(settings) | options)
     @bentoml.asgi_app(app, path="/")
@@ -104,7 +127,6 @@ def create_service(
 
         @bentoml.on_deployment
         def before_workers() -> None:
-            _turn_usage_reports_off()
             _exit_unless_models_load(settings, folder)
 
     service = cast(bentoml.Service[Tagging], Dropnet)
@@ -124,6 +146,7 @@ def _default_options(settings: Settings) -> dict[str, Any]:
     """Our settings in BentoML's terms. What they leave open, BentoML's own settings decide."""
     options: dict[str, Any] = {
         "name": "dropnet",
+        "service_class": _UnreportedService,
         "http": {},
         "metrics": {"enabled": False},  # It would make a label of every path that is asked for.
         "logging": {"access": {"enabled": False}},  # RequestLog writes JSON in its place.
@@ -151,12 +174,6 @@ def _default_options(settings: Settings) -> dict[str, Any]:
         # BentoML records spans even if nothing exports them, which costs as much as a crop.
         options["tracing"] = {"excluded_urls": ["."]}
     return {name: value for name, value in options.items() if value}
-
-
-def _turn_usage_reports_off() -> None:
-    """Starts the `bentoml` command again, since it read its switch before it imported us."""
-    if _USAGE_REPORTS_WERE_ON and os.name == "posix" and "bentoml" in Path(sys.argv[0]).parts[-2:]:
-        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 
 
 def _exit_unless_models_load(settings: Settings, folder: Path) -> None:

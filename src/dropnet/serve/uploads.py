@@ -14,6 +14,7 @@ from dropnet.images import MAX_PIXELS, count_pixels, jpeg, too_many_pixels
 from dropnet.images.boxes import Box, as_boxes
 from dropnet.results import Reason
 from dropnet.runners.batching import BATCH_SIZE
+from dropnet.scenes.scene import SceneTagger
 from dropnet.serve.schemas import MAX_NAME_LENGTH, ApiError
 from dropnet.serve.settings import Limits
 
@@ -35,12 +36,12 @@ class Upload:
     error: Reason | None = None
     boxes: list[Box] | None = None  # None if the image is itself the crop
     box_ids: list[str] | None = None
-    detect: bool = False
+    scenes: SceneTagger | None = None  # which finds its boxes
 
     @property
     def crops(self) -> int:
         """Its weight in the queue. Running the detector counts as a whole batch."""
-        return BATCH_SIZE if self.detect else len(self.boxes or ()) or 1
+        return BATCH_SIZE if self.scenes else len(self.boxes or ()) or 1
 
 
 class Uploads:

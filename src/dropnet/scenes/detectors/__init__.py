@@ -15,9 +15,10 @@ from dropnet.scenes.detectors.tiles import Tiled
 from dropnet.scenes.detectors.weights import NotADetector, find_file, hash_of
 from dropnet.scenes.detectors.yunet import LONGEST_SIDE, YuNet, is_yunet
 
-__all__ = ["MOST_TILES", "Detector", "Framing", "NotADetector", "open_detector"]
+__all__ = ["LEAST_CONFIDENCE", "MOST_TILES", "Detector", "Framing", "NotADetector", "open_detector"]
 
 MOST_TILES = 16
+LEAST_CONFIDENCE = 0.05
 
 
 @dataclass(frozen=True)
@@ -63,8 +64,10 @@ def open_detector(
     tiles: int | None = None,
 ) -> Detector:
     """Loads the detector at `where`, or the subject's default one."""
-    if min_confidence is not None and not 0.05 <= min_confidence <= 1:
-        raise DropnetError(f"--min-confidence must be from 0.05 to 1, not {min_confidence:g}.")
+    if min_confidence is not None and not LEAST_CONFIDENCE <= min_confidence <= 1:
+        raise DropnetError(
+            f"--min-confidence must be from {LEAST_CONFIDENCE} to 1, not {min_confidence:g}."
+        )
     if margin is not None and not 0 <= margin <= 2:
         raise DropnetError(f"--margin is a share of the box from 0 to 2, not {margin:g}.")
     if tiles is not None and not 1 <= tiles <= MOST_TILES:
