@@ -151,7 +151,9 @@ class Gate:
 
 
 @contextmanager
-def _in_thread(folders, models=("pedestrian",), threads=1, api_keys=(), detectors=(), **limits):
+def _in_thread(
+    folders, models=("pedestrian",), threads=1, api_keys=(), detectors=(), port=0, **limits
+):
     settings = Settings(
         models=tuple(str(folders / model) for model in models),
         device="cpu",
@@ -165,10 +167,11 @@ def _in_thread(folders, models=("pedestrian",), threads=1, api_keys=(), detector
     model = next(iter(served.by_name.values()))
     gate = Gate(model.pipeline.runner)
     model.pipeline = replace(model.pipeline, runner=gate)
-    listener = socket.create_server(("127.0.0.1", 0))
+    listener = socket.create_server(("127.0.0.1", port))
     client = Client(listener.getsockname()[1])
     client.model, client.gate, client.server = model, gate, server
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+    client.thread = thread
     thread.start()
     try:
         client.wait_for(lambda: server.started)

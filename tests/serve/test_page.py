@@ -1,6 +1,7 @@
 import io
 import json
 import os
+import re
 import subprocess
 
 import psutil
@@ -8,7 +9,7 @@ import pytest
 from PIL import Image, ImageDraw
 from pillow_heif import from_pillow
 from playwright.sync_api import expect
-from support import PEOPLE
+from support import PEOPLE, changed
 
 from dropnet.model.spec import MARK_MEANINGS
 
@@ -71,13 +72,17 @@ def picture(size, colour, kind="PNG", red_squares=()):
 PHOTO = picture((256, 256), (90, 90, 90), red_squares=[(32, 96), (192, 128)])
 
 
-def swipe(page, x, y, right, down):
-    """A finger's stroke, as touch events that go through the browser's own gesture handling."""
+def swipe(page, x, y, right, down, hook=0):
+    """A finger's stroke, as touch events that go through the browser's own gesture handling.
+
+    It first goes `hook` pixels to the right.
+    """
     session = page.context.new_cdp_session(page)
-    for step in range(11):
-        point = {"x": x + right * step / 10, "y": y + down * step / 10}
+    points = [(x + sideways, y) for sideways in range(0, hook, 8)]
+    points += [(x + hook + right * step / 10, y + down * step / 10) for step in range(11)]
+    for step, (x, y) in enumerate(points):
         kind = "touchMove" if step else "touchStart"
-        session.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [point]})
+        session.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": x, "y": y}]})
     session.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
 
 
@@ -300,6 +305,163 @@ def test_a_touch_that_starts_on_a_score_scrolls_and_only_a_sideways_one_drags(
     page.mouse.click(*point_in(track, 0.25))
     page.keyboard.press("ArrowRight")
     assert float(slider.input_value()) == pytest.approx(0.26, abs=0.011)
+
+
+def test_a_scroll_that_starts_with_a_hook_sideways_moves_no_threshold(visit, start):
+    page = visit(start(models=("red",)))
+    page.set_viewport_size({"width": 360, "height": 740})
+    hand_over(page, "drop", "a.png", picture((40, 80), "red"))
+    page.get_by_label("Threshold of attribute_6").fill("0.7")
+    for name, threshold in {"attribute_5": "0.5", "attribute_6": "0.7"}.items():
+        x, y = point_in(row_of(page, name).locator(".track"), 0.1)
+        before = page.evaluate("scrollY")
+        swipe(page, x, y, 0, -min(y, 200), hook=40)
+        page.wait_for_function(f"() => scrollY > {before} + 50")
+        expect(row_of(page, name).locator("input")).to_have_value(threshold)
+        page.evaluate("scrollTo(0, 0)")
+    expect(page.locator(".moved .name")).to_have_text(["attribute_6"])
+
+
+def test_a_box_can_be_drawn_with_the_keyboard_alone(visit, start, tmp_path):
+    (tmp_path / "street.png").write_bytes(photo := picture((200, 100), "red"))
+    page = visit(start(models=("red",)))
+    hand_over(page, "drop", "street.png", photo)
+    expect(page.locator("#scores")).to_be_visible()
+    page.get_by_role("button", name="Draw a box").press("Enter")
+    page.keyboard.press("Escape")
+    expect(page.locator("#outline")).to_be_hidden()
+    for key in ["Enter", "ArrowLeft", "ArrowLeft", "ArrowUp", "Shift+ArrowRight", "Enter"]:
+        page.keyboard.press(key)
+    expect(page.locator("#boxes button")).to_have_count(1)
+    assert run_copied_line(page, tmp_path)["box"] == [72, 18, 116, 78]
+
+
+@pytest.mark.parametrize("size", [(256, 256), (170, 256), (128, 256)])
+def test_a_small_photo_of_several_people_that_passes_for_a_crop_gets_boxes(
+    visit, start, yolox, size
+):
+    photo = picture(size, (150, 90, 90), red_squares=[(0, 96), (96, 128)])
+    service = start(models=("red",), detectors=[yolox])
+    assert "vector" in service.predict("red", content=photo).json()["results"][0]
+    page = visit(service)
+    hand_over(page, "drop", "a.png", photo)
+    expect(page.locator("#boxes button")).to_have_count(2)
+    page.get_by_role("button", name="Remove the boxes").click()
+    expect(page.locator("#box-number")).to_contain_text("whole picture is tagged as one person")
+    page.get_by_role("button", name="Find people").click()
+    expect(page.locator("#boxes button")).to_have_count(2)
+
+
+@pytest.mark.parametrize("size", [(256, 256), (170, 256)])
+def test_the_advice_for_a_small_photo_ends_when_the_service_gets_a_detector(
+    visit, start, yolox, size
+):
+    photo = picture(size, (150, 90, 90), red_squares=[(0, 96), (96, 128)])
+    service = start(models=("red",))
+    page = visit(service)
+    hand_over(page, "drop", "a.png", photo)
+    expect(page.locator("#advice")).to_contain_text("--detect")
+    service.server.should_exit = True
+    service.wait_for(lambda: not service.thread.is_alive())
+    start(models=("red",), detectors=[yolox], port=service.port)
+    expect(page.locator("#boxes button")).to_have_count(2)
+    expect(page.locator("#advice")).to_be_hidden()
+
+
+def drop_from_disk(page, *paths):
+    expect(page.locator("#drop-zone")).to_be_visible()
+    session = page.context.new_cdp_session(page)
+    data = {"items": [], "files": list(map(str, paths)), "dragOperationsMask": 1}
+    for kind in ("dragEnter", "dragOver", "drop"):
+        session.send("Input.dispatchDragEvent", {"type": kind, "x": 200, "y": 200, "data": data})
+
+
+def test_a_dropped_folder_gives_its_images_and_a_lost_file_fails_alone(visit, service, tmp_path):
+    (tmp_path / "crops/more").mkdir(parents=True)
+    for name in ("crops/a.jpg", "crops/more/B.JPG", "crops/._a.jpg", "crops/notes.txt", "c.jpg"):
+        (tmp_path / name).write_bytes(CROP)
+    page = visit(service)
+    drop_from_disk(page, tmp_path / "crops", tmp_path / "c.jpg")
+    expect(page.locator("#images b")).to_have_text(["crops/a.jpg", "crops/more/B.JPG", "c.jpg"])
+    expect(page.get_by_text("Tagging…")).to_have_count(0)
+    expect(page.locator("#images .problem")).to_have_count(0)
+
+    (tmp_path / "crops/a.jpg").unlink()
+    page.get_by_label("Model").select_option("face")
+    expect(page.get_by_text("Tagging…")).to_have_count(0)
+    expect(page.locator("#images .problem")).to_have_text([re.compile("cannot read this file")])
+
+
+def test_a_folder_with_no_images_or_too_many_says_so(visit, service, tmp_path):
+    page = visit(service)
+    drop_from_disk(page, tmp_path)
+    expect(page.get_by_role("alert")).to_have_text("That folder holds no images.")
+    for number in range(1001):
+        (tmp_path / f"{number}.jpg").touch()
+    drop_from_disk(page, tmp_path)
+    expect(page.get_by_role("alert")).to_contain_text("takes 1,000 images")
+
+
+def test_a_file_past_the_services_limit_fails_alone(visit, start, tmp_path):
+    (tmp_path / "a.png").write_bytes(bytes(20 * 2**20))
+    (tmp_path / "b.jpg").write_bytes(CROP)
+    page = visit(start(max_bytes=2**20))
+    drop_from_disk(page, tmp_path / "a.png", tmp_path / "b.jpg")
+    expect(page.locator("#images .problem")).to_have_text([re.compile("may hold 1,048,576 bytes")])
+    expect(page.locator("#images .quiet")).to_have_text([re.compile("^(?!Tagging)")])
+
+
+def test_each_model_keeps_its_moved_thresholds_also_under_a_new_key(visit, start):
+    page = visit(start(models=("red", "face"), api_keys=(KEY,)))
+    page.get_by_label("API key").fill(KEY)
+    page.keyboard.press("Enter")
+    hand_over(page, "drop", "a.png", picture((40, 80), "red"))
+    hat = page.get_by_label("Threshold of hat")
+    hat.fill("0.2")
+    page.get_by_label("Model").select_option("face")
+    expect(page.locator("#scores")).to_be_visible()
+    expect(hat).to_have_value("0.5")
+
+    refusal = {"error": {"code": "invalid_api_key", "message": "The key was rotated."}}
+    page.route("**/predict*", lambda route: route.fulfill(status=401, json=refusal), times=1)
+    page.get_by_label("Model").select_option("red")
+    page.get_by_role("button", name="Use this key").click()
+    expect(page.locator("#scores")).to_be_visible()
+    expect(hat).to_have_value("0.2")
+
+
+@pytest.mark.parametrize("kind", ["WEBP", "PNG", "JPEG"])
+def test_a_turned_picture_is_shown_upright(visit, service, kind):
+    stored, turned, file = Image.new("RGB", (128, 64)), Image.Exif(), io.BytesIO()
+    stored.paste("red", (0, 0, 64, 32))  # Upright, this is the upper right quarter.
+    turned[0x0112] = 6
+    stored.save(file, kind, exif=turned)
+    page = visit(service)
+    hand_over(page, "drop", "a.jpg", file.getvalue())
+    expect(page.locator("#picture")).to_have_js_property("naturalHeight", 128)
+    with Image.open(io.BytesIO(page.locator("#picture").screenshot())) as shown:
+        assert shown.getpixel((shown.width * 3 // 4, shown.height // 4))[0] > 200
+
+
+@pytest.mark.parametrize("width", [360, 1240])
+def test_a_grey_crops_colours_are_unknown_and_never_tags(visit, start, model_copy, tmp_path, width):
+    Image.open(PEOPLE[0]).convert("L").save(tmp_path / "night.jpg")
+    grey, colours = (tmp_path / "night.jpg").read_bytes(), ["upper_black", "upper_red"]
+    changed(model_copy, format_version=2, needs_colour=colours)
+    page = visit(start(models=(model_copy,)))
+    page.set_viewport_size({"width": width, "height": 740})
+    hand_over(page, "drop", "night.jpg", grey)
+    for name in ("hat", "upper_red"):
+        page.get_by_label(f"Threshold of {name}", exact=True).fill("0")
+    unknown = page.locator(".attribute").filter(has=page.get_by_text("unknown", exact=True))
+    expect(unknown.locator(".name")).to_have_text(colours)
+    expect(page.locator("#unknown")).to_be_visible()
+    tags = page.locator("#tags li").all_inner_texts()
+    assert "hat" in tags and not {*tags} & {*colours}
+    assert run_copied_line(page, tmp_path)["tags"] == tags
+    known, red = (row_of(page, n).locator(".track").bounding_box() for n in ("hat", "upper_red"))
+    assert red["width"] == pytest.approx(known["width"], abs=2)
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 
 FAILURES = {

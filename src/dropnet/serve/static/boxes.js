@@ -2,6 +2,8 @@
 import { element, withText } from "./elements.js";
 
 const SMALLEST_PIXELS = 6; // on the screen. Anything less was a click.
+const KEY_STEPS = 50; // across the picture
+const ARROWS = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [1, -1], ArrowDown: [1, 1] }; // axis and direction
 
 function place(target, [x1, y1, x2, y2], { width, height }) {
   const percent = (length, whole) => `${(100 * length) / whole}%`;
@@ -32,14 +34,44 @@ export function showBoxes(records, picture, selected, onSelect) {
 export function stopDrawing() {
   const stage = element("stage");
   stage.classList.remove("drawing");
-  stage.onpointerdown = stage.onpointermove = stage.onpointerup = stage.onpointercancel = null;
+  stage.onpointerdown = stage.onpointermove = stage.onpointerup = stage.onpointercancel = stage.onkeydown = null;
   element("outline").hidden = true;
 }
 
-// Lets the user drag one box, and calls `onDrawn` with its corners in the picture's pixels.
-export function startDrawing(picture, onDrawn) {
+// The arrow keys move an outline, and with Shift they move its lower right corner.
+function followKeys(picture, finish) {
+  const sides = [picture.width, picture.height];
+  const steps = [20, 10, 30, 40];
+  const box = () => steps.map((step, index) => Math.round((step / KEY_STEPS) * sides[index % 2]));
+  const draw = () => {
+    element("outline").hidden = false;
+    place(element("outline"), box(), picture);
+  };
+  element("stage").onkeydown = (event) => {
+    if (event.key in ARROWS) {
+      const [axis, direction] = ARROWS[event.key];
+      const [start, end] = [steps[axis] + (event.shiftKey ? 0 : direction), steps[axis + 2] + direction];
+      if (0 <= start && start < end && end <= KEY_STEPS) [steps[axis], steps[axis + 2]] = [start, end];
+      draw();
+    } else if (event.key === "Enter" && element("outline").hidden) draw();
+    else if (event.key === "Enter") finish(box());
+    else if (event.key === "Escape") finish();
+    else return;
+    event.preventDefault();
+  };
+  element("stage").focus();
+  if (element("stage").matches(":focus-visible")) draw();
+}
+
+// Lets the user draw one box. `onDone` gets its corners in the picture's pixels, or nothing.
+export function startDrawing(picture, onDone) {
   const stage = element("stage");
   stage.classList.add("drawing");
+  const finish = (box) => {
+    stopDrawing();
+    onDone(box);
+  };
+  followKeys(picture, finish);
   stage.onpointerdown = (start) => {
     start.preventDefault();
     stage.setPointerCapture(start.pointerId);
@@ -52,12 +84,12 @@ export function startDrawing(picture, onDrawn) {
       element("outline").hidden = false;
       place(element("outline"), boxTo(event), picture);
     };
-    stage.onpointercancel = stopDrawing;
+    stage.onpointercancel = () => finish();
     stage.onpointerup = (end) => {
-      stopDrawing();
       const shortest = Math.min(Math.abs(end.clientX - start.clientX), Math.abs(end.clientY - start.clientY));
-      if (shortest < SMALLEST_PIXELS) startDrawing(picture, onDrawn);
-      else onDrawn(boxTo(end));
+      if (shortest >= SMALLEST_PIXELS) return finish(boxTo(end));
+      stopDrawing();
+      startDrawing(picture, onDone);
     };
   };
 }

@@ -1,23 +1,27 @@
 // The page's state, and what each control does to it.
 import { showBoxes, startDrawing, stopDrawing } from "./boxes.js";
 import { decideTags, isCrop } from "./decide.js";
+import { MOST_FILES, filesIn } from "./dropped.js";
 import { element, fromTemplate, setImage, withText } from "./elements.js";
 import { examine, pictureOf } from "./examine.js";
 import { ask, curlLine, predictUrl } from "./requests.js";
 import { layOutScores, marksOf, showScores } from "./scores.js";
 
 const TRANSIENT = ["busy", "internal_error", "invalid_api_key", "no_answer", "out_of_memory", "too_slow"];
+const WATCH_MS = 3000;
 
 let key = "";
 let models = [];
 let examples = {};
 let model;
-let images = []; // {file, example, row, picture, boxes, answer, selected}
+let images = []; // {file, name, example, row, picture, boxes, detect, answer, selected}
 let chosen;
 let sending = false;
 const choices = { thresholdSet: "f1", overrides: new Map(), allTags: false };
+const overridesByModel = new Map();
 
 const subjectOf = ({ subject }) => subject ?? "person or face";
+const subjectsOf = ({ subject }) => (subject === "face" ? "faces" : "people");
 const recordOf = ({ answer, selected }) => answer?.results?.[selected];
 const boxedOf = ({ answer }) => answer?.results?.filter(({ box }) => box) ?? [];
 const errorOf = (image) => image.answer?.error ?? recordOf(image)?.error;
@@ -38,10 +42,19 @@ function adviceFor(image) {
   const record = recordOf(image);
   if (image.answer?.otherModel) return `This may be a ${image.answer.otherModel.subject}, which another model tags.`;
   if (!record?.scores || record.withheld || record.box) return "";
-  if (isCrop(model, choices, record) && !image.answer.mayBePhoto) return "";
-  const nobody = model.detects ? `The detector found no ${subjectOf(model)}. ` : "";
+  if (isCrop(model, choices, record) && !image.answer.mayBePhoto && !image.detect) return "";
+  const nobody = image.answer.detected === 0 ? `The detector found no ${subjectOf(model)}. ` : "";
   const detector = model.detects ? "" : " A service that is started with --detect finds the boxes itself.";
   return `${nobody}If this is a whole photo, choose “Draw a box” and drag it around one ${subjectOf(model)}.${detector}`;
+}
+
+// Says what the tags are of, since no rule tells every photo from a crop.
+function captionOf(image, drawing) {
+  const count = boxedOf(image).length;
+  if (drawing) return "Drag a box. Or move one with the arrow keys, resize it with Shift and the arrow keys, and press Enter.";
+  if (count) return count > 1 ? `Box ${image.selected + 1} of ${count}. Click another to see its tags.` : "";
+  if (!isCrop(model, choices, recordOf(image))) return "";
+  return `The whole picture is tagged as one ${subjectOf(model)}. If it shows several, each needs a box.`;
 }
 
 function showRow(image) {
@@ -63,13 +76,14 @@ function showPicture(image) {
   if (image.picture?.url) element("stage").style.setProperty("--aspect", image.picture.width / image.picture.height);
   element("stage").hidden = element("draw").hidden = !image.picture?.url;
   element("draw").ariaPressed = String(drawing);
-  element("whole").hidden = !image.boxes.length;
+  element("whole").hidden = !image.boxes.length && !boxed.length;
+  element("detect").hidden = !(model.detects && image.answer?.results) || Boolean(image.answer.detect);
   showBoxes(boxed, image.picture, image.selected, (index) => {
     image.selected = index;
     show();
     element("boxes").children[index].focus();
   });
-  element("box-number").textContent = boxed.length > 1 ? `Box ${image.selected + 1} of ${boxed.length}. Click another to see its tags.` : "";
+  element("box-number").textContent = captionOf(image, drawing);
 }
 
 function showCommand(image) {
@@ -93,7 +107,7 @@ function show() {
   element("clear").hidden = element("detail").hidden = !chosen;
   if (!chosen) return;
   const [scores, tags, other] = [recordOf(chosen)?.scores, tagsOf(chosen), chosen.answer?.otherModel];
-  element("name").textContent = chosen.file.name;
+  element("name").textContent = chosen.name;
   element("tags").replaceChildren(...tags.map(tagItem));
   element("status").textContent = statusOf(chosen);
   element("status").className = errorOf(chosen) ? "problem" : "quiet";
@@ -110,7 +124,8 @@ function show() {
 
 function layOut() {
   layOutScores(model, choices, (name, value) => {
-    choices.overrides.set(name, value);
+    if (value === undefined) choices.overrides.delete(name);
+    else choices.overrides.set(name, value);
     show();
   });
   show();
@@ -121,6 +136,7 @@ async function sendUntagged() {
   show();
   if (sending) return;
   sending = true;
+  if (images.some(({ answer }) => !answer)) noticeRestart();
   for (let image; (image = images.find(({ answer }) => !answer)); ) {
     const [askedModel, askedBoxes] = [model, image.boxes];
     if (!image.picture?.url) image.picture = await pictureOf(image.file, key);
@@ -152,11 +168,14 @@ function choose(image) {
   show();
 }
 
-function addFiles(files, paths = []) {
+function addFiles(files) {
   if (!model || !files.length) return;
-  const added = [...files].map((file, index) => {
-    const image = { file, example: paths[index], boxes: [], selected: 0, row: fromTemplate("image-row") };
-    image.row.querySelector("b").textContent = file.name;
+  const tooMany = files.length > MOST_FILES;
+  showNotice(tooMany && `The page takes ${MOST_FILES.toLocaleString("en")} images at a time. For more, use dropnet tag.`);
+  if (tooMany) return;
+  const added = files.map(({ file, name = file.name, example }) => {
+    const image = { file, name, example, boxes: [], selected: 0, row: fromTemplate("image-row") };
+    image.row.querySelector("b").textContent = name;
     image.row.querySelector("button").onclick = () => choose(image);
     return image;
   });
@@ -164,6 +183,13 @@ function addFiles(files, paths = []) {
   element("images").prepend(...added.map(({ row }) => row));
   choose(added[0]);
   sendUntagged();
+}
+
+async function addDropped(transfer) {
+  if (!transfer.files.length) return;
+  const files = await filesIn(transfer).catch(() => showNotice("The browser cannot read that folder."));
+  if (files?.length === 0) showNotice("That folder holds no images.");
+  addFiles(files ?? []);
 }
 
 function chooseModel(name) {
@@ -177,7 +203,11 @@ function chooseModel(name) {
   const hidden = model.attributes.length - model.tag_attributes.length - Boolean(model.crop_attribute);
   element("all-tags").parentElement.hidden = !hidden;
   element("hidden-count").textContent = hidden;
-  choices.overrides.clear();
+  element("detect").textContent = `Find ${subjectsOf(model)}`;
+  // A restarted service may have other attributes under this name.
+  const moved = [...(overridesByModel.get(model.name) ?? [])];
+  choices.overrides = new Map(moved.filter(([attribute]) => model.attributes.includes(attribute)));
+  overridesByModel.set(model.name, choices.overrides);
   for (const image of images) image.answer = undefined;
   layOut();
   sendUntagged();
@@ -202,17 +232,24 @@ async function connect() {
   chooseModel(model?.name ?? "pedestrian");
 }
 
+// The service may have been started again, with a detector or with other models.
+async function noticeRestart() {
+  if (!model) return;
+  const answer = await ask("v1/models", key);
+  if (answer.models && JSON.stringify(answer.models) !== JSON.stringify(models)) connect();
+}
+
 async function addExamples() {
   const paths = examples[model.subject];
   const asFile = (path) => async (response) => new File([await response.blob()], path.split("/").pop());
   const files = await Promise.all(paths.map((path) => ask(path, "", undefined, asFile(path))));
   const failure = files.find(({ error }) => error);
   showNotice(failure?.error.message, addExamples);
-  if (!failure) addFiles(files, paths);
+  if (!failure) addFiles(files.map((file, index) => ({ file, example: paths[index] })));
 }
 
-function setBoxes(image, boxes) {
-  image.boxes = boxes;
+function setBoxes(image, boxes, detect) {
+  Object.assign(image, { boxes, detect });
   tagAgain([image]);
 }
 
@@ -239,13 +276,20 @@ element("retry").onclick = () => tagAgain(images.filter(canRetry));
 element("draw").onclick = () => {
   const image = chosen;
   if (element("draw").ariaPressed === "true") stopDrawing();
-  else startDrawing(image.picture, (box) => setBoxes(image, [...boxedOf(image).map((record) => record.box), box]));
+  else {
+    startDrawing(image.picture, (box) => {
+      if (box) setBoxes(image, [...boxedOf(image).map((record) => record.box), box]);
+      else show();
+      element("draw").focus({ preventScroll: true });
+    });
+  }
   show();
 };
-element("whole").onclick = () => setBoxes(chosen, []);
+element("detect").onclick = () => setBoxes(chosen, [], true);
+element("whole").onclick = () => setBoxes(chosen, [], false);
 element("choose").onclick = () => element("files").click();
 element("files").onchange = ({ target }) => {
-  addFiles(target.files);
+  addFiles([...target.files].map((file) => ({ file })));
   target.value = "";
 };
 element("examples").onclick = addExamples;
@@ -260,7 +304,7 @@ element("copy").onclick = () => {
   // Over plain HTTP, browsers offer navigator.clipboard only on localhost.
   element("copy").textContent = document.execCommand("copy") ? "Copied" : "Press Ctrl+C";
 };
-document.onpaste = ({ clipboardData }) => addFiles(clipboardData.files);
+document.onpaste = ({ clipboardData }) => addDropped(clipboardData);
 document.ondragover = (event) => {
   event.preventDefault();
   document.body.classList.add("dragging");
@@ -269,7 +313,12 @@ document.ondragleave = () => document.body.classList.remove("dragging");
 document.ondrop = (event) => {
   event.preventDefault();
   document.body.classList.remove("dragging");
-  addFiles(event.dataTransfer.files);
+  addDropped(event.dataTransfer);
 };
+window.onfocus = noticeRestart;
+// Each look is a line in the service's log, so the page watches only while it advises a restart.
+setInterval(() => {
+  if (!document.hidden && chosen && !model.detects && adviceFor(chosen)) noticeRestart();
+}, WATCH_MS);
 
 connect();

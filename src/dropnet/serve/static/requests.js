@@ -29,6 +29,9 @@ export function curlLine(url, { file, example }, needsKey) {
 
 const noAnswer = (message) => ({ error: { code: "no_answer", message } });
 
+// `fetch` fails alike for a service that is down and for a file that has changed or gone.
+const isReadable = (file) => file.slice(0, 1).arrayBuffer().then(() => true, () => false);
+
 // Resolves to the reply's JSON, or to {error} if there is none. A body is sent as a raw image.
 export async function ask(url, key, body, read = (response) => response.json()) {
   const headers = { "Content-Type": "application/octet-stream" };
@@ -45,6 +48,9 @@ export async function ask(url, key, body, read = (response) => response.json()) 
     // The message below names the cause better than the browser's does.
   } finally {
     clearTimeout(timer);
+  }
+  if (body && !(await isReadable(body))) {
+    return { error: { code: "unreadable_file", message: "The browser cannot read this file. If it has changed or moved, add it again." } };
   }
   if (stop.signal.aborted) return noAnswer("The service took too long to answer.");
   if (!response || response.ok) return noAnswer("The service cannot be reached. Check that it is running.");
