@@ -23,3 +23,10 @@ def test_each_class_keeps_its_more_confident_half_even_if_no_score_is_sure():
     scores = np.array([[0.18, 0.2, 0.24, 0.45, 0.52, 0.55, 0.6, 0.62]]).T
     labels = decide(scores, np.full((8, 1), nan, np.float32), Vocabulary(("hat",), {}))
     assert_array_equal(labels.ravel(), [0, 0, nan, nan, nan, nan, 1, 1])
+
+
+def test_a_group_with_exactly_one_yes_is_never_all_noes():
+    vocabulary = Vocabulary(("red", "blue", "green"), {"top": ("red", "blue", "green")})
+    scores, corrections = np.array([[0.98, 0.01, 0.01]]), np.float32([[0, nan, nan]])
+    assert_array_equal(decide(scores, corrections, vocabulary), [[0, 0, 0]])
+    assert_array_equal(decide(scores, corrections, vocabulary, {"top"}), [[0, nan, nan]])

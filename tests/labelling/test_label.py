@@ -1,3 +1,4 @@
+import json
 import os
 from pathlib import Path
 
@@ -8,7 +9,9 @@ from numpy.testing import assert_array_equal
 
 from dropnet.data import read_data_set
 from dropnet.errors import DropnetError
+from dropnet.files import sha256
 from dropnet.labelling import job
+from dropnet.labelling.corrections import PAGE_COLUMNS
 
 RED_TOP = ("--attribute", "red_top=a person in a red top")
 TOPS = (*RED_TOP, "--attribute", "blue_top=a person in a blue top")
@@ -106,6 +109,7 @@ def test_a_correction_beats_the_score_and_a_newer_one_beats_it(draw, label):
     [
         ("image,hat\ncrops/0.png,1", "no column for any of: red_top, blue_top"),
         ("image,red_top,blue_top\ncrops/0.png,1,1", "both red_top and blue_top"),
+        (",".join(PAGE_COLUMNS) + "\n0.png,red_top,yes,today,0", "row 2 is not as the review page"),
         (None, "is model-labelled"),
     ],
 )
@@ -116,6 +120,17 @@ def test_a_table_that_holds_no_sound_corrections_is_refused(draw, label, table, 
     Path("answers.csv").write_bytes(table.encode() if table else Path("labels.csv").read_bytes())
     with pytest.raises(DropnetError, match=cause):
         label(*options, "--corrections", "answers.csv")
+
+
+def test_answers_that_were_remembered_without_times_hold_until_a_newer_one(draw, label):
+    hashes = [sha256(draw(f"{n}.png", "red").read_bytes()) for n in range(2)]
+    old = {key: {"red_top": False, "blue_top": True} for key in hashes}
+    Path("labels-review").mkdir()
+    memory = {"format_version": 1, "table_hashes": [], "corrections": old}
+    Path("labels-review/corrections.json").write_text(json.dumps(memory))
+    Path("answers.csv").write_text("image,blue_top\ncrops/0.png,0")
+    label(*TOPS, "--one-of", "top=red_top,blue_top", "--corrections", "answers.csv")
+    assert written().labels.tolist() == [[1, 0], [0, 1]]
 
 
 def test_a_stopped_job_resumes_and_a_changed_image_is_embedded_again(

@@ -125,6 +125,48 @@ def test_a_held_key_decides_one_card(hats_and_bags, review):
     assert states(page) == ["accepted", "open", "open", "open"]
 
 
+@pytest.fixture
+def long_page(make_run, review):
+    doubts = np.linspace(0.99, 0.6, 120).reshape(40, 3)
+    return review(make_run(["hat", "bag", "coat"], np.ones((40, 3)), doubts)[0], limit=120)
+
+
+@pytest.mark.parametrize("scroll", ["PageDown", "wheel"])
+def test_a_key_decides_no_card_that_is_out_of_view(long_page, scroll):
+    page = long_page
+    if scroll == "wheel":
+        page.evaluate("scrollBy(0, 900)")
+        press(page, "a")
+        assert set(states(page)) == {"open"}
+    else:
+        press(page, "PageDown")
+    expect(page.locator("article").first).not_to_be_in_viewport(ratio=0.3)
+    expect(page.locator(".current")).to_be_in_viewport(ratio=1)
+    selected = page.locator(".current").element_handle()
+    press(page, "a")
+    assert selected.get_attribute("data-state") == "accepted"
+    assert states(page).count("accepted") == 1
+
+
+@pytest.mark.parametrize("width", [360, 1280])
+def test_a_second_tap_finds_the_button_where_it_was(long_page, width):
+    page = long_page
+    page.set_viewport_size({"width": width, "height": 740})
+
+    def tap_twice(name):
+        area = page.get_by_role("button", name=name).bounding_box()
+        for _ in range(2):
+            page.mouse.click(area["x"] + area["width"] / 2, area["y"] + area["height"] / 2)
+
+    for card in (20, 30, 40):
+        page.locator("article").nth(card).get_by_role("button", name="Accept").click()
+    page.evaluate("scrollTo(0, 0)")
+    tap_twice("Undo")
+    tap_twice("Next page")
+    expect(page.locator("#range")).to_have_text("97–120 of 120")  # noqa: RUF001
+    expect(page.locator("#progress")).to_have_text("1 accepted · 0 rejected · 119 open")
+
+
 def test_decisions_stay_when_the_page_is_made_again_with_a_lower_limit(make_run, review, saved):
     labels, doubts = [[1, 0], [0, nan], [1, 1], [0, 0]], [[0.9, 0], [0.7, nan], [0, 0.6], [0, 0.8]]
     files = ["0.png", 'a,"b".png', "2.png", "3.png"]

@@ -4,7 +4,7 @@ The constants were fitted on PETA and Market-1501, as docs/benchmarks.md describ
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -135,7 +135,9 @@ def texts_of(prompts: Prompts) -> list[str]:
     return _in_templates(list(words))
 
 
-def decide(scores: Scores, corrections: Labels, vocabulary: Vocabulary) -> Labels:
+def decide(
+    scores: Scores, corrections: Labels, vocabulary: Vocabulary, exhaustive: Container[str] = ()
+) -> Labels:
     """Returns the corrections and the confident scores as labels. The rest stay unknown."""
     labels = np.full(scores.shape, np.nan, np.float32)
     for column, own in zip(labels.T, scores.T, strict=True):
@@ -145,12 +147,15 @@ def decide(scores: Scores, corrections: Labels, vocabulary: Vocabulary) -> Label
             column[own <= np.clip(np.median(unlikely), *_NEGATIVE_THRESHOLDS)] = 0
     corrected = ~np.isnan(corrections)
     labels[corrected] = corrections[corrected]
-    for members in vocabulary.groups.values():
+    for group, members in vocabulary.groups.items():
         columns = [vocabulary.attributes.index(name) for name in members]
         # The best positive rules out the others, and a correction beats any score.
         claims = np.where(labels[:, columns] == 1, (scores + corrected)[:, columns], -1)
         rows = np.flatnonzero(claims.max(axis=1) >= 0)
         labels[rows[:, None], columns] = np.eye(len(columns))[claims[rows].argmax(axis=1)]
+        if group in exhaustive:  # One is true, so the model's noes cannot all be right.
+            doubted = (labels[:, columns] == 0).all(axis=1, keepdims=True) & ~corrected[:, columns]
+            labels[:, columns] = np.where(doubted, np.nan, labels[:, columns])
     return labels
 
 

@@ -19,7 +19,7 @@ from dropnet.labelling.classifier import decide, texts_of, zero_shot
 from dropnet.labelling.corrections import Memory
 from dropnet.labelling.embeddings import Encoder
 from dropnet.labelling.prompts import Prompts
-from dropnet.labelling.review import check_size, review_page
+from dropnet.labelling.review import Sheet, check_size, review_page
 from dropnet.model.spec import DataSource
 from dropnet.reports.offline_page import is_generated
 from dropnet.reports.review import csv_line
@@ -84,7 +84,7 @@ def label(
         notes = [note for table in settings.corrections for note in memory.add(table, vocabulary)]
         encoder.embed_texts(texts_of(prompts))
         embedded = encoder.embed_crops(paths)
-        corrections = memory.labels(embedded.hashes, vocabulary.attributes)
+        corrections = memory.labels(embedded.hashes, prompts)
         if unused := len(memory.corrections.keys() - embedded.hashes):
             notes.append(
                 f"Corrected images that are not among these crops, and unused: {unused:,}."
@@ -93,19 +93,21 @@ def label(
         classifiers = zero_shot(prompts, embedded, encoder.embed_texts)
         logits, questions = np.empty_like(corrections), []
         for column, classifier in enumerate(progress.track(classifiers, description="Fitting")):
-            answers = corrections[:, column]
-            logits[:, column] = classifier.refit(answers)
+            known = corrections[:, column]
+            logits[:, column] = classifier.refit(known)
             questions.append(
-                classifier.most_informative(logits[:, column], answers, settings.questions)
+                classifier.most_informative(logits[:, column], known, settings.questions)
             )
         scores = expit(logits)
         source = DataSource(
             path_text(out.table.name), "The model's trainer", settings.terms, encoder.name
         )
-        labels = decide(scores, corrections, vocabulary)
+        labels = decide(scores, corrections, vocabulary, prompts.exhaustive)
         crops = LabelledCrops(vocabulary, embedded.paths, labels, [""] * len(labels), (source,))
         _write_table(crops, out, memory)
-        page = review_page(out.table, crops, scores, corrections, questions, progress)
+        answers = {key: memory.answers(key, prompts) for key in memory.corrections}
+        sheet = Sheet(crops, embedded.hashes, scores, corrections, answers)
+        page = review_page(out.table, memory.id, sheet, questions, progress)
         write_atomically(out.page, page)
     parts: list[str] = [classifier.part for classifier in classifiers]
     return Labelling(crops, parts, corrections, misnamed | embedded.failed, notes)

@@ -1,5 +1,8 @@
 // The labeller's part of the review page. A card asks whether a crop has an attribute.
-// Its row is the crop's path, and accepting it means yes.
+// Its row is the hash of the crop's file, and accepting it means yes.
+
+// As `as_text` in tables.py, so that no cell is a spreadsheet's formula.
+const csvCell = (text) => `"${text.replace(/^(?='*[=+\-@\s])/, "'").replaceAll('"', '""')}"`;
 
 const task = {
   name: "label",
@@ -9,30 +12,28 @@ const task = {
   keyOf: (card) => JSON.stringify([card.row, review.attributes[card.column]]),
 
   cardOf(key) {
-    const [path, attribute] = JSON.parse(key);
+    const [row, attribute] = JSON.parse(key);
     const column = review.attributes.indexOf(attribute);
-    return column >= 0 && { row: path, column, proposed: 1, path };
+    return column >= 0 && /^[0-9a-f]{64}$/.test(row) && { row, column, proposed: 1 };
   },
 
-  offers: () => true,
+  given: ({ answer }) => answer && { state: { true: "accepted", false: "rejected", null: "open" }[answer[0]], time: answer[1] },
+
+  offers: (card) => "label" in card,
 
   describe(card) {
     const label = ["labelled no", "labelled yes"][card.label] ?? "left unknown";
-    return { kind: card.kind, change: card.kind ? label : "answered before", note: "" };
+    return { kind: card.kind, change: "label" in card ? label : "answered before", note: "" };
   },
 
+  // Each answer has its time, so that the command can tell it from a newer one.
   save(decisions) {
-    const answered = [...decisions.all("accepted"), ...decisions.all("rejected")];
-    const lines = [review.header];
-    for (const [path, cards] of Map.groupBy(answered, (card) => card.row)) {
-      // A path is absolute, so it never starts as a spreadsheet's formula does.
-      const cells = Array(review.columns).fill("").with(0, `"${path.replaceAll('"', '""')}"`);
-      const firstLabel = review.columns - review.attributes.length;
-      for (const card of cards) cells[firstLabel + card.column] = Number(decisions.of(card) === "accepted");
-      lines.push(cells.join(","));
-    }
-    const name = "corrections.csv";
-    return { name, lines, next: `Answers in the file: ${count(answered.length)}. Next: repeat the command with --corrections ${name}` };
+    const rows = decisions.entries().map(([card, { state, time }]) => {
+      const answer = state === "open" ? "withdrawn" : task.states[state];
+      return [nameOf(card), review.attributes[card.column], answer, new Date(time).toISOString(), card.row];
+    });
+    const [name, lines] = ["corrections.csv", [review.columns, ...rows].map((cells) => cells.map(csvCell).join(","))];
+    return { name, lines, next: `Answers in the file: ${count(rows.length)}. Next: repeat the command with --corrections ${name}` };
   },
 };
 
@@ -44,6 +45,6 @@ review.summary.forEach(({ counts, positives }, column) => {
     make("b", { textContent: review.attributes[column] }),
     make("p", { className: "quiet", textContent: `${yes} yes · ${no} no · ${unknown} unknown` }),
   );
-  pictures.append(...positives.map((path) => make("img", { src: review.crops[path].thumbnail, title: path, alt: "" })));
+  pictures.append(...positives.map((row) => make("img", { src: review.crops[row].thumbnail, title: nameOf({ row }), alt: "" })));
   byId("summary").append(title, pictures);
 });

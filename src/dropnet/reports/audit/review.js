@@ -20,11 +20,15 @@ const task = {
 
   cardOf(key) {
     const [row, column] = key.split(",").map(Number);
-    const [, quoted, plain] = review.table.lines[lineOf(row)].match(/^"((?:[^"]|"")*)"|^([^,]*)/);
-    return { row, column, proposed: 1 - givenLabels(row)[column], path: plain ?? quoted.replaceAll('""', '"') };
+    return { row, column, proposed: 1 - givenLabels(row)[column], name: task.pathOf({ row }).split(/[\\/]/).at(-1) };
   },
 
-  offers: (card) => card.likely || byId("unlikely").checked,
+  pathOf({ row }) {
+    const [, quoted, plain] = review.table.lines[lineOf(row)].match(/^"((?:[^"]|"")*)"|^([^,]*)/);
+    return plain ?? quoted.replaceAll('""', '"');
+  },
+
+  offers: (card) => card.likely || ("likely" in card && byId("unlikely").checked),
 
   describe(card) {
     const given = givenLabels(card.row);

@@ -37,7 +37,7 @@ def page_data(
         ],
         "cards": cards,
         "crops": {
-            row: {"path": str(path), "thumbnail": thumbnail(path)}
+            row: {"name": path.name, "thumbnail": thumbnail(path)}
             for row, path in progress.track(pictures, len(crops), description="Thumbnails")
         },
     }

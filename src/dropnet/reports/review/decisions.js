@@ -1,11 +1,12 @@
 // The user's decisions, kept in the browser's storage. A card is "open", "accepted" or "rejected".
 // Each decision has its own key, so that two tabs never overwrite each other's.
+// It also has its time, since the page may come with decisions of its own, and the newer one wins.
 class Decisions {
   #task;
   #prefix;
   #byKey = new Map();
   #byRow = new Map();
-  #states = new Map();
+  #made = new Map(); // {state, time} by card
   #steps = [];
   cards = [];
   remembered = true;
@@ -32,26 +33,40 @@ class Decisions {
     }
   }
 
-  load() {
-    if (!this.remembered) return;
+  #stored() {
+    const stored = new Map();
     this.#withStorage((storage) => {
-      const own = Object.entries(storage).filter(([key]) => key.startsWith(this.#prefix));
-      const stored = new Map(own.sort().map(([key, state]) => [key.slice(this.#prefix.length), state]));
-      // An earlier page may have had cards that this one lacks. Their decisions must stay.
-      for (const [key, state] of stored) {
-        const card = state !== "open" && !this.#byKey.has(key) && this.#task.cardOf(key);
-        if (card) this.#add(card);
-      }
-      this.#states.clear();
-      for (const [key, card] of this.#byKey) {
-        const state = stored.get(key);
-        if (!this.#contradicted(card, state).length) this.#states.set(card, state);
+      for (const [key, text] of Object.entries(storage).sort()) {
+        const [state, time = 0, ...words] = text.split(" ");
+        if (key.startsWith(this.#prefix)) stored.set(key.slice(this.#prefix.length), { state, time: Number(time), name: words.join(" ") });
       }
     });
+    return stored;
+  }
+
+  load() {
+    if (!this.remembered) return;
+    const stored = this.#stored();
+    // An earlier page may have had cards that this one lacks. Their decisions must stay.
+    for (const [key, { name }] of stored) {
+      const card = !this.#byKey.has(key) && this.#task.cardOf(key);
+      if (card) this.#add({ name, ...card });
+    }
+    const known = [...this.#byKey].flatMap(([key, card]) => [[card, stored.get(key)], [card, this.#task.given?.(card)]]);
+    const newestFirst = known.filter(([, made]) => made).sort(([, a], [, b]) => b.time - a.time);
+    this.#made.clear();
+    for (const [card, made] of newestFirst) {
+      if (!this.#made.has(card) && !this.#contradicted(card, made.state).length) this.#made.set(card, made);
+    }
   }
 
   of(card) {
-    return this.#states.get(card) ?? "open";
+    return this.#made.get(card)?.state ?? "open";
+  }
+
+  // Every card that has been decided or opened again, with its state and time.
+  entries() {
+    return [...this.#made];
   }
 
   all(state) {
@@ -59,8 +74,10 @@ class Decisions {
   }
 
   #store(card, state) {
-    this.#states.set(card, state);
-    this.#withStorage((storage) => storage.setItem(this.#prefix + this.#task.keyOf(card), state));
+    // It is newer than the crop's other decisions, even if this machine's clock is behind.
+    const time = Math.max(Date.now(), ...this.#byRow.get(card.row).map((other) => (this.#made.get(other)?.time ?? 0) + 1));
+    this.#made.set(card, { state, time });
+    this.#withStorage((storage) => storage.setItem(this.#prefix + this.#task.keyOf(card), `${state} ${time} ${nameOf(card)}`));
   }
 
   #set(card, state) {

@@ -1,11 +1,14 @@
 // The review page: a grid of cards, each of which proposes one label for one crop.
 // `task` holds what differs between `dropnet audit` and `dropnet label`:
 //   keyOf(card), cardOf(key)  a card's key in the browser's storage, and the card for a stored key
+//   given(card)               optionally, a decision that the page was written with
 //   offers(card)              whether an undecided card is part of the review
 //   describe(card)            its texts, and the `kind` by which it is filtered
+//   pathOf(card)              optionally, its file's path
 //   save(decisions)           the file to download, and what to do next
 //   keys, states              the keyboard shortcuts, and the words for the three states
 const PAGE_SIZE = 48;
+const LEAST_IN_VIEW = 0.7; // of a card's height, for a key to decide it
 const decisions = new Decisions(task);
 const grid = document.querySelector("main");
 
@@ -21,7 +24,7 @@ const offered = () => decisions.cards.filter((card) => task.offers(card) || !isO
 function element(card) {
   const made = document.querySelector("template").content.firstElementChild.cloneNode(true);
   const part = (selector) => made.querySelector(selector);
-  const { path, thumbnail } = review.crops[card.row] ?? card;
+  const thumbnail = review.crops[card.row]?.thumbnail;
   const { change, note } = task.describe(card);
   if (thumbnail) part("img").src = thumbnail;
   else if (!(card.row in review.crops)) part("img").alt = "Decided on an earlier page";
@@ -29,8 +32,8 @@ function element(card) {
   part(".change").textContent = change;
   if ("probability" in card) part(".probability").textContent = `${Math.min(Math.round(100 * card.probability), 99)}%`;
   part(".note").textContent = note;
-  part(".file").textContent = path.split(/[\\/]/).at(-1);
-  made.title = path;
+  part(".file").textContent = nameOf(card);
+  made.title = task.pathOf?.(card) ?? nameOf(card);
   return made;
 }
 
@@ -96,8 +99,39 @@ function changed(overruled = []) {
   drawStates();
 }
 
+// The part of the window between the two bars.
+function view() {
+  const [header, footer] = ["header", "footer"].map((name) => document.querySelector(name));
+  const isSticky = getComputedStyle(header).position === "sticky";
+  return { top: isSticky ? header.offsetHeight : 0, bottom: innerHeight - footer.offsetHeight };
+}
+
+function isInView(article) {
+  const [area, { top, bottom }] = [article.getBoundingClientRect(), view()];
+  return Math.min(area.bottom, bottom) - Math.max(area.top, top) >= LEAST_IN_VIEW * Math.min(area.height, bottom - top);
+}
+
+function selectInView() {
+  const index = [...grid.children].findIndex(isInView);
+  moveTo(index < 0 ? current : pageStart + index);
+}
+
+// The browser's own scroll is smooth, and the next key could come before its end.
+function scrollScreen(step) {
+  if (!listed.length) return;
+  const { top, bottom } = view();
+  const rows = Math.max(Math.floor((bottom - top) / grid.firstElementChild.offsetHeight), 1);
+  if (!isInView(grid.children[current - pageStart])) selectInView();
+  moveTo(current + step * rows * cardsInARow());
+  grid.children[current - pageStart].scrollIntoView({ block: "start" });
+}
+
 function decideAndGoOn(state) {
   if (!listed.length) return;
+  if (!isInView(grid.children[current - pageStart])) {
+    selectInView();
+    return say("The selected card was out of view, so nothing was decided. Press the key again for this one.");
+  }
   changed(decisions.decide(listed[current], state));
   moveTo(current + 1);
 }
@@ -106,7 +140,11 @@ function decideAndGoOn(state) {
 const acceptable = () => shown().filter((card) => card.likely && isOpen(card));
 
 function acceptShown() {
-  if (acceptable().length) changed(decisions.acceptOpen(acceptable()));
+  const cards = acceptable();
+  if (!cards.length) return;
+  const rejected = decisions.acceptOpen(cards);
+  changed(rejected);
+  say(`Accepted on this whole page: ${cards.length - rejected.length}. ${byId("notice").textContent}`);
 }
 
 function undo() {
@@ -139,6 +177,8 @@ const KEYS = {
   arrowright: () => moveTo(current + 1),
   arrowup: () => moveTo(current - cardsInARow()),
   arrowdown: () => moveTo(current + cardsInARow()),
+  pageup: () => scrollScreen(-1),
+  pagedown: () => scrollScreen(1),
   ...task.keys,
 };
 
@@ -152,7 +192,7 @@ addEventListener("keydown", (event) => {
   if (!act || event.ctrlKey || event.metaKey || event.altKey) return;
   event.preventDefault();
   // A key that is held down would decide cards that nobody has seen.
-  if (!event.repeat || event.key.startsWith("Arrow")) act(event);
+  if (!event.repeat || /^(Arrow|Page)/.test(event.key)) act(event);
 });
 grid.addEventListener("focusin", (event) => {
   current = pageStart + [...grid.children].indexOf(event.target.closest("article"));
