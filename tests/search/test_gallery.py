@@ -49,13 +49,25 @@ def box_in_pixels(page, width):
     return [round(corner * width / picture["width"]) for corner in corners]
 
 
-def write_video(path, codec, **options):
+def colour_shown(page):
+    """In the upper right quarter of the viewer's picture."""
+    with Image.open(io.BytesIO(page.locator("#stage figure").screenshot())) as picture:
+        return picture.getpixel((picture.width * 3 // 4, picture.height // 4))[:3]
+
+
+def frame_shown(page):
+    return round(colour_shown(page)[1] / 10)
+
+
+def write_video(path, codec, start=0, **options):
     """20 frames at 10 a second. Frame number n has the grey level 10 n."""
     with av.open(path, "w") as file:
         stream = file.add_stream(codec, 10, options, width=32, height=32)
         for number in range(1, 21):
             pixels = np.full((32, 32, 3), 10 * number, np.uint8)
-            file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
+            frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
+            frame.pts = 10 * start + number - 1
+            file.mux(stream.encode(frame))
         file.mux(stream.encode())
 
 
@@ -118,24 +130,106 @@ def test_a_track_opens_its_video_at_its_time(record, write_results, find, open_g
     results = [record(name, **place) for name in ("v.webm", "v.avi")]
     find(write_results("r.jsonl", results), "-o", "g.html")
     page = open_gallery("g.html")
-
-    def frame_shown():
-        with Image.open(io.BytesIO(page.locator("#stage figure").screenshot())) as picture:
-            return round(picture.getpixel((picture.width * 3 // 4, picture.height // 4))[1] / 10)
-
     page.locator(".picture").first.click()
     assert page.locator("video").evaluate("v => v.currentTime") == pytest.approx(1.2, abs=0.01)
-    assert (frame_shown(), box_in_pixels(page, 32)) == (13, place["box"])
+    assert (frame_shown(page), box_in_pixels(page, 32)) == (13, place["box"])
     page.locator("video").evaluate("v => v.currentTime = 0.5")
     expect(page.locator("#box")).to_be_hidden()
     page.click("#later")
     expect(page.locator("#note")).to_contain_text("go to 1.2 seconds")
-    assert (frame_shown(), box_in_pixels(page, 32)) == (13, place["box"])
+    assert (frame_shown(page), box_in_pixels(page, 32)) == (13, place["box"])
+
+
+@pytest.mark.parametrize(("name", "codec"), [("v.webm", "libvpx-vp9"), ("v.mkv", "libx264")])
+def test_a_segment_whose_clock_starts_late_opens_at_the_matchs_frame(
+    name, codec, record, write_results, find, open_gallery
+):
+    write_video(name, codec, start=60)
+    frames, box = list(video.Video(name)), [4, 2, 20, 30]
+    results = [record(name, box=box, frame=n, time=frames[n - 1].time) for n in (13, 1)]
+    find(write_results("r.jsonl", results), "-o", "g.html")
+    page = open_gallery("g.html")
+    page.locator(".picture").first.click()
+    for number in (13, 1):
+        expect(page.locator("video")).to_be_visible()
+        assert (frame_shown(page), box_in_pixels(page, 32)) == (number, box)
+        page.click("#later")
+
+
+def test_a_videos_match_has_its_frame_after_any_number_of_photos(
+    record, write_results, find, open_gallery, monkeypatch
+):
+    for limit, value in {"_THUMBNAILS": 1, "_FULL_PREVIEWS": 1, "_PREVIEWS": 2}.items():
+        monkeypatch.setattr(gallery, limit, value)
+    write_video("v.avi", "mpeg4")
+    Image.new("RGB", (16, 32)).save("a.png")
+    box = [4, 2, 20, 30]
+    in_video = [record("v.avi", box=box, frame=n, time=(n - 1) / 10) for n in (5, 5, 13, 17)]
+    find(write_results("r.jsonl", [record("a.png")] * 3 + in_video), "-o", "g.html")
+    page = open_gallery("g.html")
+    page.locator(".picture").nth(3).click()
+    for number in (5, 5, 13):
+        assert (frame_shown(page), box_in_pixels(page, 32)) == (number, box)
+        page.click("#later")
+    expect(page.locator("#note")).to_contain_text("cannot show its format")
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("a.webp", "WEBP"), ("a.jpg", "WEBP"), ("a.png", "PNG"), ("a.avif", "AVIF")]
+)
+def test_a_turned_picture_is_upright_under_its_box(
+    name, kind, record, write_results, find, open_gallery, monkeypatch
+):
+    monkeypatch.setattr(gallery, "_THUMBNAILS", 0)
+    stored, turned = Image.new("RGB", (300, 400)), Image.Exif()
+    stored.paste("red", (0, 0, 150, 200))  # Upright, this is the upper right quarter.
+    turned[0x0112] = 6
+    stored.save(name, kind, exif=turned)
+    find(write_results("r.jsonl", [record(name, box=[210, 10, 390, 140])]), "-o", "g.html")
+    page = open_gallery("g.html")
+    with Image.open(io.BytesIO(page.locator(".picture > *").screenshot())) as card:
+        assert card.getpixel((card.width // 2, card.height // 2))[0] > 200
+    page.click(".picture")
+    assert colour_shown(page)[0] > 200
+    assert box_in_pixels(page, 400) == [210, 10, 390, 140]
+
+
+def test_filters_and_the_page_outlast_a_reload_and_a_visit_to_a_match(
+    record, write_results, find, open_gallery, monkeypatch
+):
+    monkeypatch.setattr(gallery, "_THUMBNAILS", 0)
+    Image.new("RGB", (64, 500)).save("a.png")
+    results = [record("a.png", 0.9, n % 2, box=[0, n, 20, n + 50]) for n in range(410)]
+    find(write_results("r.jsonl", results), "-o", "g.html")
+    page = open_gallery("g.html")
+    chip(page, "backpack", wanted=False).click()
+    page.fill("#source", "a.p")
+    page.click("#next")
+    places = page.locator(".place").all_text_contents()
+    assert len(places) == 5
+
+    def check_cards():
+        expect(page.locator("dialog")).to_be_hidden()
+        expect(page.locator(".place")).to_have_text(places)
+        assert (page.inner_text("#active"), page.input_value("#source")) == ("not backpack", "a.p")
+
+    page.reload()
+    check_cards()
+    page.locator(".picture").nth(2).click()
+    page.reload()
+    expect(page.locator("#place")).to_have_text(places[2])
+    page.go_back()
+    check_cards()
+    page.locator(".picture").first.click()
+    page.click("#close")
+    page.wait_for_url(lambda url: "match" not in url.partition("#")[2])
+    page.reload()
+    check_cards()
 
 
 @pytest.mark.parametrize(
     ("output", "shown"),
-    [("g.html", "{}/b.png"), ("../g.html", "b.png"), ("link/g.html", "{}/b.png")],
+    [("g.html", "../b.png"), ("../g.html", "b.png"), ("link/g.html", "../../../b.png")],
 )
 def test_a_gallery_made_from_another_folder_has_the_right_paths(
     output, shown, street, write_results, find, open_gallery, tmp_path, monkeypatch
@@ -146,7 +240,8 @@ def test_a_gallery_made_from_another_folder_has_the_right_paths(
     Path("link").symlink_to("far/away")
     assert find(results, "hat", "-o", output).returncode == 0
     page = open_gallery(output)
-    assert sources(page) == [shown.format(tmp_path)]
+    assert sources(page) == [shown]
+    assert tmp_path.name not in Path(output).read_text()
     page.click(".picture")
     expect(page.locator("#stage img")).to_have_attribute("src", (tmp_path / "b.png").as_uri())
 

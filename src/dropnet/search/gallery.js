@@ -5,7 +5,7 @@ const { attributes, asked, unreliable, cards } = found;
 const PAGE_LENGTH = 200;
 const chips = document.querySelectorAll(".chip button");
 const filters = new Map(); // By attribute index: whether a match must have the tag, or lack it.
-let shown = cards;
+let shown;
 
 const columnOf = (chip) => attributes.indexOf(chip.value);
 const isWanted = (chip) => chip.dataset.wanted === "true";
@@ -21,7 +21,7 @@ function scoreOf({ score, scores }) {
   return score;
 }
 
-function applyFilters() {
+function applyFilters(page = 0) {
   const text = byId("source").value.trim().toLowerCase();
   const conditions = [...filters];
   shown = cards.filter(
@@ -50,7 +50,7 @@ function applyFilters() {
   });
   byId("page").replaceChildren(...pages);
   byId("pages").hidden = pages.length < 2;
-  showPage(0);
+  showPage(Math.max(Math.min(page, pages.length - 1), 0));
 }
 
 function showPage(page) {
@@ -60,6 +60,37 @@ function showPage(page) {
   const some = shown.slice(page * PAGE_LENGTH, (page + 1) * PAGE_LENGTH);
   document.querySelector("main").replaceChildren(...some.map(cardElement));
   scrollTo(0, Math.min(scrollY, document.querySelector("main").parentElement.offsetTop));
+  remember();
+}
+
+// The address holds the filters, the page and the open match, so that they outlast a reload.
+function addressOfCards() {
+  const state = new URLSearchParams([...filters].map(([column, wanted]) => [wanted ? "with" : "without", attributes[column]]));
+  if (byId("source").value) state.set("path", byId("source").value);
+  if (byId("page").selectedIndex > 0) state.set("page", byId("page").selectedIndex + 1);
+  return state;
+}
+
+function remember() {
+  const state = addressOfCards();
+  if (viewer.open) state.set("match", cards.indexOf(shown[viewed]));
+  history.replaceState(history.state, "", `#${state}`);
+}
+
+function restore() {
+  const state = new URLSearchParams(location.hash.slice(1));
+  const match = cards[state.get("match")];
+  state.delete("match");
+  if (!match) viewer.close();
+  if (!shown || `${state}` !== `${addressOfCards()}`) {
+    filters.clear();
+    for (const [key, name] of state) {
+      if (key.startsWith("with") && attributes.includes(name)) filters.set(attributes.indexOf(name), key === "with");
+    }
+    byId("source").value = state.get("path") ?? "";
+    applyFilters((parseInt(state.get("page")) || 1) - 1);
+  }
+  if (match) openViewer(shown.indexOf(match));
 }
 
 function cardElement(card) {
@@ -72,10 +103,12 @@ function cardElement(card) {
   element.querySelector("ul").append(...tagElements(card));
 
   const picture = element.querySelector(".picture");
-  if (card.link) picture.href = linkTo(card);
+  // A video's own link would open it at its start.
+  if (card.link) picture.href = card.time === null ? linkTo(card) : `#match=${cards.indexOf(card)}`;
   picture.addEventListener("click", (event) => {
     if (event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();
+    history.pushState({ opensMatch: true }, ""); // So that Back returns to the cards.
     openViewer(shown.indexOf(card));
   });
   thumbnailOf(card).then(
@@ -101,7 +134,7 @@ function tagElements(card) {
 async function thumbnailOf(card) {
   if (card.thumbnail) return Object.assign(new Image(), { src: card.thumbnail, alt: card.path });
   if (card.error) throw new Error(card.error);
-  const image = await loadOriginal(card, "img");
+  const image = await loadOriginal(card, loadImage);
   const [x1, y1, x2, y2] = card.box ?? [0, 0, image.naturalWidth, image.naturalHeight];
   const scale = Math.min(1, 192 / Math.max(x2 - x1, y2 - y1));
   const canvas = document.createElement("canvas");
@@ -121,7 +154,7 @@ byId("attribute").addEventListener("input", ({ target }) => {
   const text = target.value.trim().toLowerCase().replaceAll(" ", "_");
   for (const chip of byId("others").children) chip.hidden = !chip.firstElementChild.value.toLowerCase().includes(text);
 });
-byId("source").addEventListener("input", applyFilters);
+byId("source").addEventListener("input", () => applyFilters());
 byId("reset").addEventListener("click", () => {
   filters.clear();
   byId("source").value = "";
@@ -131,4 +164,4 @@ byId("page").addEventListener("change", ({ target }) => showPage(target.selected
 byId("previous").addEventListener("click", () => showPage(byId("page").selectedIndex - 1));
 byId("next").addEventListener("click", () => showPage(byId("page").selectedIndex + 1));
 byId("filters").open = matchMedia("(min-width: 50rem)").matches;
-applyFilters();
+addEventListener("popstate", restore);

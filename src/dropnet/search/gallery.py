@@ -3,6 +3,8 @@
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
@@ -10,6 +12,7 @@ from urllib.parse import quote
 import numpy as np
 from msgspec import Struct, to_builtins
 from msgspec.structs import replace
+from PIL import ExifTags, Image
 from rich.progress import Progress
 
 from dropnet.arrays import Floats, Indices, Pixels
@@ -21,14 +24,18 @@ from dropnet.results import Result
 from dropnet.search.block import Block
 from dropnet.search.query import Query, clock
 from dropnet.search.ranking import Ranking
-from dropnet.search.sources import path_of, short_path
+from dropnet.search.sources import path_of
 from dropnet.tagging.storage import is_url
 
 # The page stays small by drawing later matches from their files, where a browser can read those.
 _THUMBNAILS = 5000
-_PREVIEWS = 1000
+_PREVIEWS = 10_000  # of whole frames, which the matches in a frame share
+_FULL_PREVIEWS = 1000  # Later ones have half the side.
 _PREVIEW_SIDE = 480
-_BROWSER_IMAGES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp")
+_BROWSER_FORMATS = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp"),
+    *(".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".ogv"),
+)
 
 
 class Match(NamedTuple):
@@ -52,7 +59,8 @@ class _Card(Struct, omit_defaults=True):
     scores: list[int | None]  # in thousandths, for each of the page's attributes that it knows
     unknown: list[int] = []  # indices too
     thumbnail: str | None = None
-    preview: str | None = None  # the whole frame, for a file that a browser may not open
+    opens: bool = True  # whether a browser may show the file itself
+    preview: int | None = None  # the number of its whole frame's copy, in case it does not
     size: tuple[int, int] | None = None  # that frame's width and height
     error: str | None = None
 
@@ -108,7 +116,7 @@ def write_gallery(
         _card(match, score, result.source, columns, folder)
         for match, score, result in zip(found.best, found.scores.tolist(), results, strict=True)
     ]
-    _add_pictures(cards, results, progress)
+    previews = _add_pictures(cards, results, progress)
     content = render_page(
         "search/gallery.html",
         name=name,
@@ -117,8 +125,8 @@ def write_gallery(
         example=query.example and thumbnail(query.example.path),
         attributes=attributes,
         unreliable=[name for name in attributes if name in (found.unreliable or ())],
-        has_previews=any(card.preview for card in cards),
-        written_in=folder.as_uri().removesuffix("/") + "/",
+        previews=previews,
+        real_folder=quote(os.fsencode(os.path.relpath(folder, page.parent))) + "/",
         cards=to_builtins(cards),
     )
     check_replaceable(page)  # Again, since thumbnails take a while.
@@ -135,12 +143,13 @@ def _attributes_in_use(matches: Sequence[Match], query: Query) -> list[str]:
 
 
 def _card(match: Match, score: float, source: str, columns: dict[str, int], folder: Path) -> _Card:
-    """Paths count from the page's folder, since the reader may be anywhere."""
+    """Paths count from the page's folder, and so tell nothing of the folders above both."""
     path, link = source, None
     if not is_url(source):
         # The folder's links are followed, since a browser takes ".." literally.
         file = Path(os.path.realpath(Path(source).parent), Path(source).name)
-        path, link = short_path(file, folder), quote(os.fsencode(os.path.relpath(file, folder)))
+        path = os.path.relpath(file, folder)
+        link = quote(os.fsencode(path))
     result, thousandths = match.result, np.rint(1000 * match.scores).astype(int).tolist()
     unknown = result.unknown or ()
     scores = {n: s for n, s in zip(match.attributes, thousandths, strict=True) if n not in unknown}
@@ -157,26 +166,48 @@ def _card(match: Match, score: float, source: str, columns: dict[str, int], fold
     )
 
 
-def _add_pictures(cards: list[_Card], results: list[Result], progress: Progress) -> None:
-    wanted: list[tuple[_Card, Result, bool]] = []  # The last says whether it is for the preview.
+def _add_pictures(cards: list[_Card], results: list[Result], progress: Progress) -> list[str]:
+    """Gives the cards their thumbnails, and returns the previews that they refer to."""
+    wanted: list[tuple[_Card, Result]] = []
+    frames: dict[tuple[str, int | None], tuple[Result, list[_Card]]] = {}
+    shows_as_it_is = cache(_browser_shows)
     for index, (card, result) in enumerate(zip(cards, results, strict=True)):
         if not card.link:
             card.error = "Only local files have pictures here."
             continue
-        needs_copy = not result.source.lower().endswith(_BROWSER_IMAGES)
+        card.opens = shows_as_it_is(result.source)
+        needs_copy = not card.opens or result.time is not None  # A video's codec may be lacking.
         if index < _THUMBNAILS or needs_copy:
-            wanted.append((card, result, False))
-        if index < _PREVIEWS and needs_copy:
-            wanted.append((card, replace(result, box=None), True))
-    pictures = crops_of([result for _, result, _ in wanted])
-    for index, picture in progress.track(pictures, len(wanted), description="Thumbnails"):
-        card, _, is_preview = wanted[index]
+            wanted.append((card, result))
+        frame = result.source, result.frame
+        if needs_copy and (frame in frames or len(frames) < _PREVIEWS):
+            frames.setdefault(frame, (replace(result, box=None), []))[1].append(card)
+    wholes, previews = list(frames.values()), [""] * len(frames)
+    to_cut = [*(result for _, result in wanted), *(whole for whole, _ in wholes)]
+    for index, picture in progress.track(crops_of(to_cut), len(to_cut), description="Thumbnails"):
+        number = index - len(wanted)
         if isinstance(picture, ImageError):
-            card.error = str(picture)
-        elif is_preview:
-            card.preview, card.size = thumbnail_of(picture, _PREVIEW_SIDE, 60), _size(picture)
+            if number < 0:
+                wanted[index][0].error = str(picture)
+        elif number < 0:
+            wanted[index][0].thumbnail = thumbnail_of(picture)
         else:
-            card.thumbnail = thumbnail_of(picture)
+            side = _PREVIEW_SIDE if number < _FULL_PREVIEWS else _PREVIEW_SIDE // 2
+            previews[number] = thumbnail_of(picture, side, 60)
+            for card in wholes[number][1]:
+                card.preview, card.size = number, _size(picture)
+    return previews
+
+
+def _browser_shows(source: str) -> bool:
+    """Whether a browser may show the file, and the same way up as we do."""
+    if not source.lower().endswith(_BROWSER_FORMATS):
+        return False
+    # Browsers differ on the orientation of these two, whatever the file's name is.
+    with suppress(Exception), Image.open(source, formats=("WEBP", "PNG")) as image:
+        exif = Image.Image.getexif(image)  # PNG's own method would decode the picture.
+        return bool(exif.get(ExifTags.Base.Orientation, 1) == 1)
+    return True
 
 
 def _size(picture: Pixels) -> tuple[int, int]:

@@ -1,25 +1,40 @@
 // Shows one match's original: an image with its box, or a video at its time.
 const viewer = document.querySelector("dialog");
+const VIDEO_WAIT_MS = 8000;
 let viewed; // the match's place in `shown`
 
-function linkTo(card, base = location.href) {
-  // A time is rounded to the millisecond, and may so fall just before its frame.
-  return new URL(card.link, base).href + (card.time === null ? "" : `#t=${(card.time + 0.001).toFixed(3)}`);
+const linkTo = (card, base = location.href) => new URL(card.link, base).href;
+
+// The page may have been opened through a link to its folder, and a browser takes ".." literally.
+function loadOriginal(card, load) {
+  const loaded = load(linkTo(card));
+  return found.realFolder === "./" ? loaded : loaded.catch(() => load(linkTo(card, new URL(found.realFolder, location.href))));
 }
 
-// Looks for the file from where the page is now, and then from where it was written.
-async function loadOriginal(card, kind) {
-  const links = card.link ? new Set([linkTo(card), linkTo(card, found.writtenIn)]) : [];
-  for (const link of links) {
-    const media = document.createElement(kind);
-    const loaded = await new Promise((resolve) => {
-      media.onload = media.onloadeddata = () => resolve(media.naturalWidth || media.videoWidth);
-      media.onerror = () => resolve(false);
-      media.src = link;
+async function loadImage(src) {
+  const image = Object.assign(new Image(), { src });
+  await new Promise((resolve, reject) => ([image.onload, image.onerror] = [resolve, reject]));
+  return image;
+}
+
+// A record's time counts from the first frame, while the clock of a recorder's segment starts later.
+async function loadVideo(src, time) {
+  const video = Object.assign(document.createElement("video"), { src, controls: true });
+  const until = (listen) =>
+    new Promise((resolve, reject) => {
+      listen(resolve);
+      video.onerror = reject;
+      setTimeout(reject, VIDEO_WAIT_MS);
     });
-    if (loaded) return media;
-  }
-  throw new Error("The file cannot be opened.");
+  const start = await until((done) => video.requestVideoFrameCallback((_, { mediaTime }) => done(mediaTime)));
+  const isAtMatch = () => Math.abs(video.currentTime - start - time) < 0.02;
+  // A time is rounded to the millisecond, and may so fall just before its frame.
+  video.currentTime = start + time + 0.001;
+  await until((done) => (video.onseeked = done));
+  if (!isAtMatch()) throw new Error("The browser cannot go to that frame.");
+  // The box belongs to one frame.
+  video.ontimeupdate = () => video.parentElement?.querySelector("#box")?.toggleAttribute("hidden", !isAtMatch());
+  return video;
 }
 
 async function openViewer(place) {
@@ -35,30 +50,31 @@ async function openViewer(place) {
   byId("stage").replaceChildren();
   byId("note").textContent = "";
   if (!viewer.open) viewer.showModal();
+  remember();
 
-  const media = await loadOriginal(card, card.time === null ? "img" : "video").catch(() => null);
+  const load = card.time === null ? loadImage : (src) => loadVideo(src, card.time);
+  const media = card.link && card.opens !== false && (await loadOriginal(card, load).catch(() => null));
   if (viewed !== place || !viewer.open) return;
   if (!media) return showCopy(card);
   byId("original").href = media.src;
   stage(media, card.size ?? [media.naturalWidth ?? media.videoWidth, media.naturalHeight ?? media.videoHeight], card.box);
-  if (card.time !== null) {
-    media.controls = true;
-    // The box belongs to one frame.
-    const box = byId("box");
-    media.ontimeupdate = () => box && (box.hidden = Math.abs(media.currentTime - card.time) > 0.02);
-  }
 }
 
 function showCopy(card) {
-  const source = card.preview ?? card.thumbnail;
+  const preview = found.previews[card.preview];
+  const source = preview ?? card.thumbnail;
   if (source) {
     const image = Object.assign(new Image(), { src: source });
-    if (card.preview) stage(image, card.size, card.box);
+    if (preview) stage(image, card.size, card.box);
     else byId("stage").append(image);
   }
+  const cause =
+    card.opens === false
+      ? "A browser cannot show its format, or may not turn it upright."
+      : `This browser cannot show ${card.time === null ? "the file" : "this frame"}, or the file is not where the page expects it.`;
   const copy = source ? " This is the page's own small copy." : "";
   const time = card.time === null ? "" : ` In a video player, go to ${card.time.toFixed(1)} seconds.`;
-  byId("note").textContent = card.error ?? `The file has moved, or this browser cannot show its format.${copy}${time}`;
+  byId("note").textContent = card.error ?? cause + copy + time;
 }
 
 function stage(media, [width, height], corners) {
@@ -77,7 +93,12 @@ function stage(media, [width, height], corners) {
 byId("earlier").addEventListener("click", () => openViewer(viewed - 1));
 byId("later").addEventListener("click", () => openViewer(viewed + 1));
 byId("close").addEventListener("click", () => viewer.close());
-viewer.addEventListener("close", () => viewer.open || byId("stage").replaceChildren()); // Stops a video.
+viewer.addEventListener("close", () => {
+  if (viewer.open) return;
+  byId("stage").replaceChildren(); // Stops a video.
+  if (history.state?.opensMatch) history.back();
+  else remember();
+});
 viewer.addEventListener("keydown", ({ key, target }) => {
   const step = { ArrowLeft: -1, ArrowRight: 1 }[key];
   if (step && target.localName !== "video") openViewer(viewed + step);
