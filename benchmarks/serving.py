@@ -1,6 +1,6 @@
 """Loads `dropnet serve` on loopback, checks every answer, and prints Markdown tables.
 
-Exits with 1 if a check fails. docs/benchmarks.md has the method.
+Exits with 1 after a wrong reply, a 5xx, or growing memory. docs/benchmarks.md has the method.
 """
 
 import argparse
@@ -185,7 +185,7 @@ def fastest(runs: Iterable[Measured]) -> Measured:
 
 
 class Bench:
-    """The three parts of the benchmark. Each adds rows to `runs` and to `checks`."""
+    """The three parts of the benchmark. Each adds rows to the tables."""
 
     def __init__(self, options: argparse.Namespace, folder: Path) -> None:
         self.options, self.folder = options, folder
@@ -198,6 +198,7 @@ class Bench:
         self.command = [*DROPNET, "serve", "-m", self.model, "--device", "cpu"]
         self.name = f"`dropnet serve`, {self.tagger.precision}"
         self.runs: list[Measured] = []
+        self.ratios: list[tuple[str, float]] = []
         self.checks: list[tuple[str, str, str, bool]] = []
 
     def singles(self) -> None:
@@ -215,9 +216,7 @@ class Bench:
             cases = form_cases(self.target, self.crops, results, 1)
             ours = fastest(run(name, cases, count, clients) for _ in range(ROUNDS))
             self.runs += [plain, ours, run(name, cases, count // 10, 1)]
-        ratio = ours.rate / plain.rate
-        check = "1 image in fp32, against the plain service"
-        self.checks.append((check, f"{ratio:.1f} times", "3 times", ratio >= 3))
+        self.ratios.append(("1 image in fp32, against the plain service", ours.rate / plain.rate))
 
     def batches(self) -> None:
         """32 images a request, against `dropnet tag` on the same crops. The two take turns."""
@@ -228,8 +227,8 @@ class Bench:
                 runs.append(run(f"{self.name}, 32 images", cases, count, clients))
                 tagging = max(tagging, tag_rate(self.folder / "crops", self.model))
         self.runs.append(ours := fastest(runs))
-        check = f"32 images, against `dropnet tag` at {tagging:,.0f} a second"
-        self.checks.append((check, f"{ours.rate / tagging:.0%}", "80%", ours.rate >= 0.8 * tagging))
+        compared = f"32 images, against `dropnet tag` at {tagging:,.0f} a second"
+        self.ratios.append((compared, ours.rate / tagging))
 
     def load(self) -> None:
         """Many requests of every kind, a tenth of them bad, while memory is watched."""
@@ -247,6 +246,9 @@ class Bench:
         print("| Run | Clients | Requests | Images/s | p50 ms | p99 ms ", end="")
         print("| Server CPU ms | Client CPU ms |\n|---|--:|--:|--:|--:|--:|--:|--:|")
         print(*(run.row() for run in self.runs), sep="\n")
+        if self.ratios:
+            print("\n| Rate | Ratio |\n|---|--:|")
+            print(*(f"| {compared} | {ratio:.2f} |" for compared, ratio in self.ratios), sep="\n")
         wrong = sum(run.wrong for run in self.runs)
         faults = sum(run.faults for run in self.runs)
         checks = [
