@@ -250,6 +250,26 @@ def test_two_cameras_in_one_folder_each_have_their_own_track_1(tagger, street, n
         assert found[name].scores == pytest.approx(alone.scores, abs=2e-5)
 
 
+@pytest.mark.parametrize("output", ["out.jsonl", "out.csv", "out.parquet"])
+@pytest.mark.parametrize(("folders", "cameras", "people"), [("aa", "ns", 2), ("ab", "nn", 1)])
+def test_count_goes_by_the_tables_cameras(street, output, folders, cameras, people):
+    lines = ["source,x1,y1,x2,y2,track_id,camera"]
+    for number, (folder, camera) in enumerate(zip(folders, cameras, strict=True)):
+        Path("frames", folder).mkdir(parents=True, exist_ok=True)
+        street[2][number].resize((64, 128)).save(f"frames/{folder}/{number}.png")
+        lines.append(f"{folder}/{number}.png,0,0,64,128,1,{camera}")
+    write("tracks.csv", "\n".join(lines))
+    assert (
+        dropnet(
+            "tag", "frames", "-m", "pedestrian", "--boxes", "tracks.csv", "-o", output
+        ).returncode
+        == 0
+    )
+    assert dropnet("count", output, "-o", "counts.csv").returncode == 0
+    (row,) = csv.DictReader(Path("counts.csv").read_text().splitlines())
+    assert int(row["people"]) == people
+
+
 @pytest.mark.slow
 def test_the_crops_of_a_photos_many_boxes_are_not_held_at_once(tagger, street):
     Path("frames").mkdir(exist_ok=True)

@@ -23,7 +23,7 @@ ThresholdSet = Annotated[str, Option(help="The threshold set: f1, accuracy or ba
 Overrides = Annotated[
     list[str] | None, Option(metavar="NAME=VALUE", help="One threshold. May be repeated.")
 ]
-Threads = Annotated[int | None, Option(min=1, help="Default: one for each core, up to 8.")]
+
 Cores = Annotated[int | None, Option(min=1, help="How many cores to use. Default: all.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON instead of tables.")]
 

@@ -39,7 +39,9 @@ def people_in(records: Records, names: Sequence[str]) -> Iterator[Block]:
 def recording_of(record: Result) -> str:
     """Its source or, for a track through still images, the video whose frames those are."""
     is_a_frame = record.track and not record.frame
-    return recordings_of([Path(record.source)])[0] if is_a_frame else record.source
+    if not is_a_frame:
+        return record.source
+    return recordings_of([Path(record.source)], [record.recording or ""])[0]
 
 
 def _person_of(record: Result) -> object:

@@ -219,7 +219,8 @@ class _Table:
             "source": self._source(row),
             "box": list(map(text, _CORNERS)) if any(map(text, _CORNERS)) else None,
             "track": track if any(track.values()) else None,
-            **{name: text(name) for name in ("rotate", "box_id", "frame", "model", "person")},
+            **{name: text(name) for name in ("rotate", "recording", "box_id", "frame")},
+            **{name: text(name) for name in ("model", "person")},
             **{name: decimal(name) for name in ("confidence", "time")},
         }
         try:

@@ -61,7 +61,7 @@ def tag_into_file(
         pipelines,
         has_boxes=job.has_boxes,
         has_crossings="lines" in job.settings,
-        is_rotated="rotate" in job.settings,
+        further=tuple(name for name in ("rotate", "recording") if name in job.settings),
     )
     settings = _settings(pipelines, images, job)
     with open_result_file(output, layout, settings, restart=restart) as file:

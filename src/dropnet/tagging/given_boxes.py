@@ -78,8 +78,11 @@ class GivenBoxes:
         stated = [next((box.recording for box in matches.boxes[path]), "") for path in stills]
         recordings = recordings_of(list(map(Path, stills)), stated)
         self._recordings = dict(zip(stills, recordings, strict=True))
-        if len({*filter(None, stated)}) > 1:
-            self.settings["recordings"] = sha256("\0".join(stated).encode())
+        # Records name it if the table groups the images otherwise than their paths do.
+        by_path = recordings_of(list(map(Path, stills)))
+        pairs = {*zip(recordings, by_path, strict=True)}
+        if not len(pairs) == len({*recordings}) == len({*by_path}):
+            self.settings["recording"] = sha256("\0".join(stated).encode())
 
     def run(self, pipelines: Sequence[Pipeline], paths: Iterable[str]) -> Iterator[Tagged]:
         (pipeline,) = pipelines
@@ -125,6 +128,8 @@ class GivenBoxes:
         except ImageError as error:
             return path, _Cut(None, [pipeline.tag([_failed(source, box, error) for box in listed])])
         items = _crops(pipeline, source, pixels, listed, (pixels.shape[1], pixels.shape[0]))
+        if "recording" in self.settings:
+            items = (item.at(recording=self._recordings[path]) for item in items)
         return path, self._cut(pipeline, pixels, items, listed, number, (number - 1) / DEFAULT_RATE)
 
     def _video(self, pipeline: Pipeline, path: str, tracks: TrackPool) -> Iterator[Tagged]:

@@ -40,7 +40,7 @@ class ResultLayout:
     has_boxes: bool = False  # whether a table gets the columns that place a crop
     has_embeddings: bool = False
     has_crossings: bool = False
-    is_rotated: bool = False
+    further: tuple[str, ...] = ()  # the fields of `Place` that only some jobs fill
 
     @classmethod
     def of(
@@ -49,13 +49,13 @@ class ResultLayout:
         *,
         has_boxes: bool = False,
         has_crossings: bool = False,
-        is_rotated: bool = False,
+        further: tuple[str, ...] = (),
     ) -> "ResultLayout":
         """The attributes of all models. A name that they share stands at its last place."""
         backwards = [name for pipeline in pipelines for name in pipeline.rule.attributes][::-1]
         attributes, models = tuple(dict.fromkeys(backwards))[::-1], map(ModelInfo.of, pipelines)
         has_embeddings = bool(pipelines[0].feature_runner)
-        return cls(attributes, tuple(models), has_boxes, has_embeddings, has_crossings, is_rotated)
+        return cls(attributes, tuple(models), has_boxes, has_embeddings, has_crossings, further)
 
     @property
     def has_several_models(self) -> bool:

@@ -185,6 +185,7 @@ def _schema(layout: ResultLayout) -> Any:
         "time": seconds,
         "track": pa.struct(track),
     }
+    further = {"rotate": pa.int32(), "recording": pa.string()}
     return pa.schema(
         {
             "source": pa.string(),
@@ -195,7 +196,7 @@ def _schema(layout: ResultLayout) -> Any:
             "error": reason,
             "unknown": pa.list_(pa.string()),
             **(place if layout.has_boxes else {}),
-            **({"rotate": pa.int32()} if layout.is_rotated else {}),
+            **{name: further[name] for name in layout.further},
             **({"model": pa.string(), "person": pa.int64()} if layout.has_several_models else {}),
             **({"embedding": pa.list_(pa.float32())} if layout.has_embeddings else {}),
         },

@@ -119,7 +119,7 @@ class CsvFile(_TextFile):
             *("withheld", "error", "message"),
             *(_PLACE_COLUMNS if layout.has_boxes else ()),
             *(("track.crossings",) if layout.has_crossings else ()),
-            *(("rotate",) if layout.is_rotated else ()),
+            *layout.further,
             *(("model", "person") if layout.has_several_models else ()),
             *(("unreliable",) if layout.models else ()),
         ]
@@ -163,8 +163,8 @@ class CsvFile(_TextFile):
         if layout.has_crossings:  # as JSON, since a track may have any number
             crossings = (place.track and place.track.crossings for place in batch.places)
             yield (_quoted(_encode_json(own).decode()) if own else _BLANK for own in crossings)
-        if layout.is_rotated:
-            yield (_cells([place.rotate]) for place in batch.places)
+        if layout.further:
+            yield (_cells([getattr(place, n) for n in layout.further]) for place in batch.places)
         if layout.has_several_models:
             yield (_cells([place.model, place.person]) for place in batch.places)
         if layout.models:
