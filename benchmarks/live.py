@@ -22,7 +22,7 @@ from dropnet import Tagger
 from dropnet.scenes.live import LiveFrames, tag_live
 from dropnet.scenes.scene import SceneModels, SceneTagger
 from dropnet.scenes.video import Video
-from dropnet.scenes.video_tagger import USUAL_FPS, VideoTagger
+from dropnet.scenes.video_tagger import DEFAULT_FPS, VideoTagger
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/scenes"))
 from rtsp_server import RtspServer
@@ -71,7 +71,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         write_numbered(options.video, options.rate, Path(scratch, "loop.mp4"))
         with RtspServer(Path(scratch, "loop.mp4"), options.rate, scratch) as server:
-            frames, started = LiveFrames(server.url, USUAL_FPS), time.monotonic()
+            frames, started = LiveFrames(server.url, DEFAULT_FPS), time.monotonic()
 
             def part() -> int:
                 return min(int((time.monotonic() - started) / seconds * PARTS), PARTS - 1)

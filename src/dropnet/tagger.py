@@ -21,7 +21,7 @@ from dropnet.model_folder import ModelFolder
 from dropnet.pipeline import Pending, Pipeline
 from dropnet.results import Batch, Result, results_of
 from dropnet.runners import open_runner
-from dropnet.runners.batching import usual_threads
+from dropnet.runners.batching import default_threads
 from dropnet.scenes.detections import channel_order, with_attributes
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class Tagger:
             self.model.spec, thresholds, overrides, all_tags=all_tags, attributes=attributes
         )
         runner = open_runner(self.model, device, precision)
-        self.pipeline = Pipeline(self.model, rule, runner, threads or usual_threads())
+        self.pipeline = Pipeline(self.model, rule, runner, threads or default_threads())
         self.pipeline.check()
         self.attributes, self.detector = rule.attributes, detector
         self.device, self.precision = runner.device, runner.precision

@@ -23,4 +23,4 @@ def test_threads_stay_within_a_containers_cpu_quota(files, threads, tmp_path, mo
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(batching, "_CGROUP", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(6), raising=False)
-    assert batching.usual_threads() == threads
+    assert batching.default_threads() == threads

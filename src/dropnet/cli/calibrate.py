@@ -5,7 +5,7 @@ from typer import Exit, Option
 
 from dropnet.cli.console import console, log, printable, progress_bar, table
 from dropnet.cli.options import Model
-from dropnet.cli.whole_model import whole_model
+from dropnet.cli.verified_model import verified_model
 from dropnet.errors import needs_extra
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def calibrate(
         from dropnet.export.recalibrate.job import calibrate_model
     from dropnet.export.recalibrate.targets import parse_targets
 
-    folder = whole_model(model)
+    folder = verified_model(model)
     targets = parse_targets(precision_target or (), recall_target or (), folder.spec.attributes)
     with progress_bar() as progress:
         outcome = calibrate_model(folder, data, targets, out, progress, log)

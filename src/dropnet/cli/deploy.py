@@ -5,7 +5,7 @@ from typer import Option
 
 from dropnet.cli.console import log
 from dropnet.cli.options import Model, Overrides, ThresholdSet
-from dropnet.cli.whole_model import whole_model
+from dropnet.cli.verified_model import verified_model
 
 
 def triton(
@@ -18,7 +18,7 @@ def triton(
     """Write a model for NVIDIA's Triton Inference Server."""
     from dropnet.export.deploy.triton import write_triton_model
 
-    log(f"Wrote {write_triton_model(whole_model(model), out, engine)}.")
+    log(f"Wrote {write_triton_model(verified_model(model), out, engine)}.")
     log(f"Next: tritonserver --model-repository {out.resolve()}")
 
 
@@ -38,7 +38,7 @@ def deepstream(
     from dropnet.export.deploy.deepstream import write_deepstream_classifier
     from dropnet.model.thresholds import DecisionRule, parse_overrides
 
-    folder = whole_model(model)
+    folder = verified_model(model)
     rule = DecisionRule.choose(
         folder.spec, thresholds, parse_overrides(threshold or ()), all_tags=all_tags
     )

@@ -5,7 +5,7 @@ from typer import Option
 
 from dropnet.cli.console import log
 from dropnet.cli.options import Model
-from dropnet.cli.whole_model import whole_model
+from dropnet.cli.verified_model import verified_model
 from dropnet.errors import DropnetError, needs_extra
 
 
@@ -47,7 +47,7 @@ def engine(
         )
     with needs_extra("cuda" if kind == "cuda" else "tensorrt-rtx" if target else tensorrt_extra()):
         from dropnet.export.tensorrt.job import EngineJob
-    job = EngineJob(whole_model(model), crops or (), log, ordinal)
+    job = EngineJob(verified_model(model), crops or (), log, ordinal)
     if target is not None:
         job.build_for(target, precision, out)
         log(f"It is unverified. On that GPU, run: dropnet engine -m {model} --verify FILE")

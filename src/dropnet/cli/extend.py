@@ -5,7 +5,7 @@ from typer import Exit, Option
 
 from dropnet.cli.console import console, log, printable, progress_bar
 from dropnet.cli.options import Model
-from dropnet.cli.whole_model import whole_model
+from dropnet.cli.verified_model import verified_model
 from dropnet.errors import needs_extra
 
 
@@ -30,7 +30,7 @@ def extend(
     from dropnet.scoring.verdicts import verdict_lines
 
     with progress_bar() as progress:
-        extended = extend_model(whole_model(model), data, out, progress, log, prior or ())
+        extended = extend_model(verified_model(model), data, out, progress, log, prior or ())
     lines = verdict_lines(extended.verdicts)
     if extended.model_labelled:
         lines.append("The labels are model-labelled, so this is agreement with them, not accuracy.")

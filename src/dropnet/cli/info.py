@@ -4,7 +4,7 @@ from typer import Argument, Option
 
 from dropnet.cli.console import console, print_json, printable, table
 from dropnet.cli.options import AsJson
-from dropnet.cli.whole_model import whole_model
+from dropnet.cli.verified_model import verified_model
 
 
 def info(
@@ -19,7 +19,7 @@ def info(
     from dropnet.model.spec import MARK_MEANINGS, THRESHOLD_SETS
 
     for name in [*(models or ()), *(model or ())] or shipped_models():
-        folder = whole_model(name)
+        folder = verified_model(name)
         spec = folder.spec
         if as_json:
             print_json(spec)

@@ -152,11 +152,11 @@ class SceneOptions:
             raise DropnetError("--annotate is for files. Record the stream, and tag the recording.")
         with needs_extra("video"):
             from dropnet.scenes import live
-            from dropnet.scenes.video_tagger import USUAL_FPS, VideoTagger
+            from dropnet.scenes.video_tagger import DEFAULT_FPS, VideoTagger
 
         with ExitStack() as stack:
             write = stack.enter_context(live.appending(output)) if output else show
-            fps = self.fps or USUAL_FPS
+            fps = self.fps or DEFAULT_FPS
             frames = live.LiveFrames(paths[0], fps, rotate=self.rotate, insecure=self.insecure)
             tagger = VideoTagger(self._models(pipelines), frames.name, motion=self.motion)
             for number in (signal.SIGINT, signal.SIGTERM):

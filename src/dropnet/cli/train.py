@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from dropnet.cli.console import log, progress_bar
-from dropnet.cli.whole_model import whole_model
+from dropnet.cli.verified_model import verified_model
 from dropnet.errors import needs_extra
 
 
@@ -60,7 +60,7 @@ def train(
     )
     for learner in (chosen, chosen.teacher):
         if learner and learner.start_from:
-            whole_model(learner.start_from)  # Now, and not after a teacher's hours.
+            verified_model(learner.start_from)  # Now, and not after a teacher's hours.
     with needs_extra("train"):
         from dropnet.reports.run_report import write_report
         from dropnet.runs.inputs import choose_inputs

@@ -13,7 +13,7 @@ from dropnet.arrays import Crops, InputSize
 from dropnet.errors import DropnetError, ImageError
 from dropnet.files import atomic_write
 from dropnet.images import decode, load_crop
-from dropnet.runners.batching import map_in_order, usual_threads
+from dropnet.runners.batching import default_threads, map_in_order
 
 _VERSION = 2  # Raise it when decoding or resizing changes.
 _PATTERN = "crops-{}.cache"
@@ -63,7 +63,7 @@ def decoded_blocks(
 
     blocks = (paths[start : start + _BLOCK] for start in range(0, len(paths), _BLOCK))
     task = progress.add_task("Decoding", total=len(paths))
-    for crops in map_in_order(load, blocks, usual_threads()):
+    for crops in map_in_order(load, blocks, default_threads()):
         yield crops
         progress.advance(task, len(crops))
     if failures:

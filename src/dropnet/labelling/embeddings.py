@@ -16,7 +16,7 @@ from dropnet.errors import DropnetError, ImageError, needs_extra, unknown_name
 from dropnet.files import path_text, sha256
 from dropnet.images import MAX_FILE_BYTES, decode, resize
 from dropnet.labelling.prompts import BANDS
-from dropnet.runners.batching import batches, map_in_order, usual_threads
+from dropnet.runners.batching import batches, default_threads, map_in_order
 
 if TYPE_CHECKING:
     from dropnet.labelling.siglip import Siglip
@@ -90,7 +90,7 @@ class Encoder:
 
         def readable() -> Iterator[tuple[str, Pixels, float]]:
             paths = self._progress.track(hashes, description="Embedding")
-            decoded = map_in_order(_decode, hashes, usual_threads())
+            decoded = map_in_order(_decode, hashes, default_threads())
             for path, pixels in zip(paths, decoded, strict=True):
                 if isinstance(pixels, ImageError):
                     failed[path] = pixels.message

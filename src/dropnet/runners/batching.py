@@ -33,7 +33,7 @@ def usable_cores() -> int:
     return math.ceil(min(cores or 1, _cpu_quota()))
 
 
-def usual_threads() -> int:
+def default_threads() -> int:
     """The default number of threads. More would only wait for the GIL."""
     return min(usable_cores(), _MOST_THREADS)
 

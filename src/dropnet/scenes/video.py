@@ -20,7 +20,7 @@ from dropnet.scenes.rendering import Renderer
 
 # FFmpeg also knows playlists, which would have it open other files and URLs.
 _CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,dhav,h264,hevc"
-_USUAL_RATE = 25
+_DEFAULT_RATE = 25
 _MISSING_SECONDS = 1
 _SEEK_LEAD = 1  # seconds. A frame may be stored after the key frame that is shown after it.
 _MOST_GAPS = 0.1  # With gaps after more of its frames, a video has a variable rate.
@@ -103,7 +103,7 @@ class Video:
             self.error = ImageError("unreadable_video", message)
 
     def _frames(self, container: InputContainer, stream: av.VideoStream) -> Iterator[Frame]:
-        step, length = 1 / float(stream.guessed_rate or _USUAL_RATE), _stated_length(stream)
+        step, length = 1 / float(stream.guessed_rate or _DEFAULT_RATE), _stated_length(stream)
         renderer = Renderer(stream.sample_aspect_ratio, self._rotate)
         number, due, clock, gaps = 0, 0.0, _Clock(), _Gaps(step)
         for packet in packets(self._own_packets(container, stream)):

@@ -12,7 +12,7 @@ from dropnet.scenes.scene import SceneModels
 from dropnet.scenes.track_pool import FAINT, TrackPool
 from dropnet.scenes.tracks import TrackState
 
-USUAL_FPS = 10.0  # the most frames that are looked at in a second
+DEFAULT_FPS = 10.0  # the most frames that are looked at in a second
 
 
 class VideoTagger:

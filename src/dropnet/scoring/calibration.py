@@ -125,7 +125,9 @@ def fit_thresholds(
     fitted = {}
     for name in THRESHOLD_SETS:
         curves = np.nan_to_num(confusion.metric(name)) @ (kernel / kernel.sum(axis=0))
-        line = _shared_line(curves, logit(priors), usual_slope=1.0 if name == "balanced" else 0.0)
+        line = _shared_line(
+            curves, logit(priors), preferred_slope=1.0 if name == "balanced" else 0.0
+        )
         own = _GRID[_best(curves, distance=np.abs(_GRID - line[:, None]))]
         thresholds = sigmoid(line + own_weight * (own - line))
         fitted[name] = np.round(thresholds, SCORE_DECIMALS).tolist()
@@ -173,7 +175,7 @@ def _confusion_by_threshold(scores: Scores, labels: Labels) -> Confusion:
     return Confusion(yes[:, 1:], no[:, 1:], yes[:, :1], no[:, :1])
 
 
-def _shared_line(curves: Floats, prior_logits: Floats, usual_slope: float) -> Floats:
+def _shared_line(curves: Floats, prior_logits: Floats, preferred_slope: float) -> Floats:
     """The best `a * logit(prior) + b` over all attributes.
 
     For perfectly calibrated scores, accuracy peaks at a = 0 and balanced accuracy at a = 1.
@@ -181,7 +183,7 @@ def _shared_line(curves: Floats, prior_logits: Floats, usual_slope: float) -> Fl
     a, b = (axis.ravel() for axis in np.meshgrid(np.linspace(0, 1.5, 31), np.linspace(-2, 2, 41)))
     lines = np.clip(a[:, None] * prior_logits + b[:, None], _GRID[0], _GRID[-1])
     totals = sum(np.interp(line, _GRID, curve) for line, curve in zip(lines.T, curves, strict=True))
-    return cast(Floats, lines[_best(np.asarray(totals), np.abs(a - usual_slope) + np.abs(b))])
+    return cast(Floats, lines[_best(np.asarray(totals), np.abs(a - preferred_slope) + np.abs(b))])
 
 
 def _best(values: Floats, distance: Floats) -> Indices:

@@ -17,7 +17,7 @@ from dropnet.model.subjects import subject_of
 from dropnet.model.thresholds import DecisionRule
 from dropnet.pipeline import Pipeline, Prepared, failed
 from dropnet.results import Reason, Result
-from dropnet.runners.batching import batches, usual_threads
+from dropnet.runners.batching import batches, default_threads
 from dropnet.scenes.detectors import LEAST_CONFIDENCE
 from dropnet.scenes.scene import SceneTagger, scene_taggers
 from dropnet.serve.batcher import Batcher
@@ -174,7 +174,7 @@ class ServedModels:
         }
         self.bodies = BodyBudget(self.limits)
         # The spare thread keeps a core busy while another waits for the event loop's GIL.
-        threads = settings.threads or usual_threads() + 1
+        threads = settings.threads or default_threads() + 1
         self.batcher = Batcher(threads, self.limits, self.metrics.queued_images)
 
     def healthy(self) -> bool:

@@ -19,7 +19,7 @@ from dropnet.runners.batching import map_in_order
 from dropnet.scenes.annotation import Annotator
 from dropnet.scenes.motion import Region
 from dropnet.scenes.scene import SceneModels
-from dropnet.scenes.video_tagger import USUAL_FPS, VideoTagger
+from dropnet.scenes.video_tagger import DEFAULT_FPS, VideoTagger
 from dropnet.tagging.jobs import Tagged
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ class DetectedBoxes:
         motion: bool = True,
         rotate: int | None = None,
     ) -> None:
-        self._models, self._annotator, self._fps = models, annotator, fps or USUAL_FPS
+        self._models, self._annotator, self._fps = models, annotator, fps or DEFAULT_FPS
         self.files, self._motion = files, motion
         has_videos = any(map(is_video, files))
         if models.zone_and_lines.lines and not has_videos:

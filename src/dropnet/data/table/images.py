@@ -21,7 +21,7 @@ from dropnet.formats.box_files.table import shape_of
 from dropnet.formats.image_search import AmbiguousName, find_images, folded
 from dropnet.images import decode
 from dropnet.images.boxes import cut
-from dropnet.runners.batching import map_in_order, usual_threads
+from dropnet.runners.batching import default_threads, map_in_order
 
 CROPS_FOLDER = ".dropnet-crops"  # It is hidden, so that `dropnet tag` passes over it.
 _SIZE = re.compile(r"(?i)(image|img)?.?(width|height)")  # in a table of boxes, the frame's
@@ -140,7 +140,7 @@ def cut_crops(table: Path, frames: Sequence[Path], boxes: Sequence[ListedBox]) -
                 _save(file, cut(pixels, box)[0])
             crops[row] = file
 
-    list(map_in_order(cut_frame, rows, usual_threads()))
+    list(map_in_order(cut_frame, rows, default_threads()))
     return crops
 
 

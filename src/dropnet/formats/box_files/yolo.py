@@ -30,7 +30,7 @@ _OTHER_TEXTS = ("._", "readme", "license", "licence")
 _EXPORT_FOLDERS = ("labels", "train", "val", "valid", "validation", "test", "obj_")
 _BOX = 4
 # How many values follow a pose's box: 17 points of a body or 5 of a face, with visibility or not.
-_USUAL_POSES = (51, 34, 15, 10)
+_COMMON_POSES = (51, 34, 15, 10)
 
 
 class _Line(NamedTuple):
@@ -117,7 +117,7 @@ def _pose_length(lines: list[_Line]) -> int:
     but a pose that is read as an outline zigzags.
     """
     spare = {len(line.values) - _BOX for line in lines}
-    length = next((n for n in _USUAL_POSES if spare <= {n, n + 1, n + 2}), 0)
+    length = next((n for n in _COMMON_POSES if spare <= {n, n + 1, n + 2}), 0)
     if length and ((len(lines) >= 3 and len(spare) == 1) or all(map(_zigzags, lines))):
         return length
     # Labels of any other skeleton show themselves by a visibility of 0, 1 or 2 after each point.

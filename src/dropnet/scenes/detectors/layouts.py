@@ -27,7 +27,7 @@ from dropnet.scenes.detectors.network import (
 )
 from dropnet.scenes.detectors.proof import proven
 
-_USUAL_SIZE = (640, 640)  # for a file that states none
+_DEFAULT_SIZE = (640, 640)  # for a file that states none
 _PADDING = 114
 _MOST_OVERLAP = 0.45
 _MOST_QUERIES = 1000  # A network that needs no suppression gives fewer rows than this.
@@ -49,7 +49,7 @@ class Layout:
         self._image, *self._other_inputs = session.get_inputs()
         height, width = self._image.shape[2:]
         if not (isinstance(height, int) and isinstance(width, int)):
-            height, width = _stated(session, "imgsz") or _USUAL_SIZE
+            height, width = _stated(session, "imgsz") or _DEFAULT_SIZE
         self.size: tuple[int, int] = height, width
 
     def __call__(

@@ -15,7 +15,7 @@ from dropnet.images.boxes import Box, Detections, intersections
 from dropnet.scenes.detectors.network import Network, joined, suppressed
 
 _SHRINKING = 2  # A tile is about this many times the network's input.
-_MOST_USUAL_TILES = 6
+_MOST_TILES_BY_DEFAULT = 6
 _OVERLAP = 0.25  # as a share of a tile
 _EDGE = 0.02  # A box this near to where its tile was cut, as a share of the tile, is cut off.
 _MOST_OVERLAP = 0.45
@@ -37,7 +37,7 @@ class Tiled:
         height, width, _ = pixels.shape
         longest = max(height, width)
         needed = _count(longest, _SHRINKING * self.input_side)
-        count = self.tiles or min(needed, _MOST_USUAL_TILES)
+        count = self.tiles or min(needed, _MOST_TILES_BY_DEFAULT)
         if count == 1 or min(height, width) < count:
             return whole
         side = longest / (count - (count - 1) * _OVERLAP)

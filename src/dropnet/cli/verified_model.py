@@ -6,7 +6,7 @@ if TYPE_CHECKING:
     from dropnet.model_folder import ModelFolder
 
 
-def whole_model(model: str) -> "ModelFolder":
+def verified_model(model: str) -> "ModelFolder":
     """Opens a model, and checks that every file has its hash and that the graph fits the spec."""
     from dropnet.tagger import Tagger
 
