@@ -73,7 +73,7 @@ def test_killed_workers_lose_and_double_no_row(cluster, s3, site):
     assert "3 failed, 1 other file skipped" in done.stderr
     listed = s3.client.list_objects_v2(Bucket="bucket", Prefix="results/")["Contents"]
     files = {
-        entry["Key"].rpartition("/")[2]: s3.client.get_object(Bucket="bucket", Key=entry["Key"])
+        entry["Key"].split("/", 2)[2]: s3.client.get_object(Bucket="bucket", Key=entry["Key"])
         for entry in listed
     }
     contents = {name: answer["Body"].read() for name, answer in files.items()}
@@ -161,7 +161,7 @@ def test_a_node_that_does_not_share_the_disk_writes_nothing(environment, tmp_pat
     unmounted = [str(tmp_path / "a.jpg")]
     setup = Setup(__version__, "face", "face", None, {}, "cpu", "auto", 1, "/", unmounted)
     with pytest.raises(DropnetError, match="Images must be on S3, or on a disk that every node"):
-        setup.open_tagger()
+        setup.open_pipeline()
     worker = PartTagger(setup, ParquetFolder(open_store(str(tmp_path))), Plan("list", 1, 1))
     [report] = worker(pa.table({"item": [0]})).to_pylist()
     assert "The output must be on S3, or on a disk that every node" in report["problem"]

@@ -155,8 +155,8 @@ def test_the_commands_run_in_their_order(page, figures, tiny_run, tiny_model, mo
     made_before = {"export": tiny_model} | ({} if page == "README.md" else {"train": tiny_run})
     ran = 0
     for words in commands_in(code_lines(page)):
-        if words[0] in ("engine", "serve") or "--engine" in words:
-            continue  # An engine needs a GPU, and the service has the next test.
+        if words[0] in ("engine", "serve") or "--engine" in words or "://" in words[1]:
+            continue  # These need a GPU or a camera, and the service has the next test.
         outputs = values_after(words, "-o", "--out", "--annotate")
         if words[0] in made_before:
             shutil.copytree(made_before[words[0]], *outputs, dirs_exist_ok=True)

@@ -73,7 +73,8 @@ def test_training_keeps_its_checkpoint(monkeypatch):
     allow_training(monkeypatch)
     monkeypatch.setattr("dropnet.train.loop.CHECKPOINT_SECONDS", 0)
     checkpoint = Path("killed-run/checkpoint.pt").read_bytes()
-    for size, file in [(1000, "scratch/training/crops-"), (150_000, "checkpoint.pt")]:
+    first_too_large = {1000: "run.json", 9000: "scratch/training/crops-", 150_000: "checkpoint.pt"}
+    for size, file in first_too_large.items():
         with room_for(size):
             done = dropnet("train recipe.toml --data figures/labels.csv --out killed-run")
         assert_explained(done, f"killed-run/{file}")
