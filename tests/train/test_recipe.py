@@ -60,15 +60,13 @@ def test_a_teacher_has_no_teacher(tmp_path):
         read_recipe(tmp_path / "recipe.toml")
 
 
-@pytest.mark.parametrize(
-    ("text", "new"),
-    [
-        ("[lessons]", "distillation"),
-        ("augmentation.dusk = 0.1", "low_light"),
-        ("teacher.augmentation.roughen = 0.1", "sharpen"),
-    ],
-)
-def test_a_renamed_key_is_answered_with_its_new_name(tmp_path, text, new):
-    (tmp_path / "recipe.toml").write_text(text)
-    with pytest.raises(DropnetError, match=f"now named `{new}`"):
-        read_recipe(tmp_path / "recipe.toml")
+def test_the_keys_of_format_2_are_read_unless_their_new_names_are_there_too(tmp_path):
+    path = tmp_path / "recipe.toml"
+    old = "lessons.views = 96\naugmentation.dusk = 0.1\nteacher.augmentation.roughen = 0.2\n"
+    path.write_text(old)
+    recipe = read_recipe(path)
+    assert (recipe.distillation.views, recipe.augmentation.low_light) == (96, 0.1)
+    assert recipe.teacher.augmentation.sharpen == 0.2
+    path.write_text(f"{old}augmentation.low_light = 0.3")
+    with pytest.raises(DropnetError, match="unknown field `dusk`"):
+        read_recipe(path)

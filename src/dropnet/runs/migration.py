@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from dropnet.arrays import InputSize
-from dropnet.train.recipe import RENAMED_KEYS, Recipe
+from dropnet.train.recipe import Recipe, with_renamed_keys
 
 FORMAT_VERSION = 3
 
@@ -18,7 +18,7 @@ def migrated_run(stored: dict[str, Any]) -> dict[str, Any]:
     """Returns the fields of a `run.json` in today's format."""
     if (version := stored["format_version"]) == FORMAT_VERSION:
         return stored
-    recipe = msgspec.convert(_renamed(stored.get("recipe")), Recipe)
+    recipe = msgspec.convert(with_renamed_keys(stored.get("recipe")), Recipe)
     size = msgspec.convert(stored.get("input_size"), InputSize)
     recipe = msgspec.to_builtins(with_defaults_of(version, recipe, size))
     return stored | {"format_version": FORMAT_VERSION, "first_format": version, "recipe": recipe}
@@ -36,11 +36,3 @@ def with_defaults_of(version: int, recipe: Recipe, size: InputSize) -> Recipe:
         )
         recipe = replace(recipe, input_size=recipe.input_size or size, optimiser=optimiser)
     return recipe
-
-
-def _renamed(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    # The keys of other tables may be the names of attributes.
-    tables = {key: _renamed(value[key]) for key in value.keys() & {"teacher", "augmentation"}}
-    return {RENAMED_KEYS.get(key, key): field for key, field in (value | tables).items()}

@@ -6,7 +6,7 @@ Each field is a key of the TOML file, and train/default.toml explains them all.
 import math
 from collections import Counter
 from pathlib import Path
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta, Struct
@@ -17,7 +17,7 @@ from dropnet.errors import DropnetError
 from dropnet.files import read_text
 from dropnet.model.spec import DataSource, Probability, Subject
 
-RENAMED_KEYS = {"lessons": "distillation", "dusk": "low_light", "roughen": "sharpen"}
+_RENAMED_KEYS = {"lessons": "distillation", "dusk": "low_light", "roughen": "sharpen"}
 _EPOCHS = 6
 _MIN_STEPS = 200
 
@@ -195,10 +195,17 @@ def read_recipe(
 def _read(path: Path) -> Recipe:
     text = read_text(path, "Save it as UTF-8. If it is data and no recipe, put it after --data.")
     try:
-        return msgspec.toml.decode(text, type=Recipe)
+        return msgspec.convert(with_renamed_keys(msgspec.toml.decode(text)), Recipe)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         advice = "train/default.toml shows each setting."
-        for old, new in RENAMED_KEYS.items():
-            if f"unknown field `{old}`" in str(error):
-                advice = f"That key is now named `{new}`."
         raise DropnetError(f"{path} is not a valid recipe: {error}. {advice}") from error
+
+
+def with_renamed_keys(table: Any) -> Any:
+    """Reads the keys of format 2. One beside its new name stays, and is then refused as unknown."""
+    if not isinstance(table, dict):
+        return table
+    names = {old: new for old, new in _RENAMED_KEYS.items() if new not in table}
+    # The keys of other tables may be the names of attributes.
+    own = {key: with_renamed_keys(table[key]) for key in table.keys() & {"teacher", "augmentation"}}
+    return {names.get(key, key): field for key, field in (table | own).items()}

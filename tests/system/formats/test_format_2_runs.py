@@ -53,13 +53,10 @@ def test_the_stored_recipe_keeps_its_values_under_the_new_names():
     assert (recipe.distillation.views, recipe.teacher.augmentation.sharpen) == (128, 0.1)
 
 
-def test_the_old_recipe_is_told_the_new_name():
-    refused = dropnet(TRAIN, "killed-run")
-    assert refused.returncode == 2 and "`low_light`" in refused.stderr
-
-
-def test_the_finished_run_is_left_alone():
-    rename_the_recipes_keys()
+@pytest.mark.parametrize("renamed", [False, True])
+def test_the_finished_run_is_left_alone(renamed):
+    if renamed:
+        rename_the_recipes_keys()
     before = Path("run/run.json").read_bytes()
     assert "already trained" in dropnet(TRAIN, "run").stderr
     assert Path("run/run.json").read_bytes() == before
@@ -67,7 +64,6 @@ def test_the_finished_run_is_left_alone():
 
 @pytest.mark.parametrize("stored_targets", [True, False])
 def test_the_killed_student_goes_on_without_training_its_teacher_again(stored_targets):
-    rename_the_recipes_keys()
     if not stored_targets:
         shutil.rmtree("killed-run/scratch")
     done = dropnet(TRAIN, "killed-run")
