@@ -66,6 +66,13 @@ def test_the_error_for_a_mistyped_address_holds_no_password(address):
     assert "SECRET" not in refused.stderr
 
 
+@pytest.mark.parametrize("command", [[], ["serve"], ["find", "a", "--from"]])
+def test_the_error_for_an_address_in_the_wrong_place_holds_no_password(command):
+    refused = dropnet(*command, "rtsp://me:SECRET@127.0.0.1/one")
+    assert (refused.returncode, "rtsp://127.0.0.1/one" in refused.stderr) == (2, True)
+    assert "SECRET" not in refused.stderr
+
+
 def test_an_address_may_have_spaces_around_it():
     assert is_live(" RTSP://127.0.0.1/one ")
     assert not is_live("photos/rtsp.jpg")

@@ -29,7 +29,7 @@ from dropnet.cli.extend import extend
 from dropnet.cli.find import find
 from dropnet.cli.info import info
 from dropnet.cli.label import label
-from dropnet.cli.options import StrictCommand
+from dropnet.cli.options import Commands, StrictCommand
 from dropnet.cli.serve import serve
 from dropnet.cli.tag import tag
 from dropnet.cli.train import train
@@ -38,6 +38,7 @@ from dropnet.files import NO_ROOM, PARTIAL_SUFFIX
 from dropnet.scenes.addresses import without_passwords
 
 app = typer.Typer(
+    cls=Commands,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

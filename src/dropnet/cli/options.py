@@ -2,15 +2,17 @@
 
 import dataclasses
 import inspect
+import sys
 from collections import Counter
 from collections.abc import Callable
 from functools import wraps
 from typing import Annotated, Any
 
 from typer import Option
-from typer.core import TyperCommand, TyperOption
+from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from dropnet.errors import DropnetError
+from dropnet.scenes.addresses import without_passwords
 
 Model = Annotated[
     str, Option("--model", "-m", help="pedestrian, pedestrian-fast, face, or a model folder.")
@@ -38,6 +40,18 @@ class StrictCommand(TyperCommand):
             if takes_one and count > 1:
                 raise DropnetError(f"{option.opts[0]} takes one value, and is given {count} times.")
         return super().parse_args(ctx, args)
+
+
+class Commands(TyperGroup):
+    """Keeps a camera's password out of Typer's own errors, which quote the wrong argument."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:  # Typer's versions share no class of usage errors.
+            if hasattr(error, "format_message") and hasattr(error, "message"):
+                error.message = without_passwords(error.message, sys.argv[1:])
+            raise
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
