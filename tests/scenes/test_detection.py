@@ -280,13 +280,14 @@ def test_each_detector_goes_to_the_models_of_its_subject(yolox, tagger, tagger_w
         scene_taggers([tagger.pipeline], [str(yolox), faces])
 
 
-def test_one_folder_serves_both_subjects(yolox, tagger, tagger_with, monkeypatch):
+@pytest.mark.parametrize("name", [weights.YUNET.name, "my-faces.onnx"])
+def test_one_folder_serves_both_subjects(yolox, tagger, tagger_with, monkeypatch, name):
     monkeypatch.setattr(weights.HubFile, "download", None)
     monkeypatch.setattr(weights.ReleaseFile, "download", None)
     Path("both").mkdir()
     shutil.copy(yolox, "both/yolox_nano.onnx")
     faces = graph_of(LAYOUTS["YOLOv8"], metadata={"names": "{0: 'face'}"})
-    shutil.copy(faces, f"both/{weights.YUNET.name}")
+    shutil.copy(faces, f"both/{name}")
     scenes = scene_taggers([tagger_with(subject="face").pipeline, tagger.pipeline], ["both"])
     hashes = [sha256(Path(file).read_bytes()) for file in (faces, yolox)]
     assert [own.detector.sha256 for own in scenes] == hashes

@@ -112,8 +112,11 @@ def hash_of(file: Path) -> str:
 
 
 def _file_in(folder: Path, subject: str) -> Path:
+    every = sorted(folder.glob("[!.]*.onnx"))
     usual = [folder / name for name in _FILE_NAMES[subject] if (folder / name).exists()]
-    files = usual[:1] or sorted(folder.glob("[!.]*.onnx"))
+    # One that has the usual name for another subject is not meant.
+    own = [file for file in every if not any(file.name in names for names in _FILE_NAMES.values())]
+    files = usual[:1] or own or every
     if len(files) != 1:
         raise NotADetector(f"{folder} holds {len(files)} .onnx files. Give --detector one file.")
     return files[0]
