@@ -309,6 +309,7 @@ def test_each_labelled_box_becomes_a_crop(export):
         assert (said(data.train), data.subject) == (["hat top_red", "top_red?"], "person")
         for crop, ((x1, y1, x2, y2), *_) in zip(data.train.paths, BOXES, strict=True):
             np.testing.assert_array_equal(decode(crop), FRAME[y1:y2, x1:x2])
+        assert any(f"crops stay in {crop.parent}." in note for note in data.notes)
     assert data.train.identities == (["0", "1"] if export is cvat_video else ["", ""])
 
 

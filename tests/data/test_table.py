@@ -417,6 +417,11 @@ def test_a_column_that_cannot_mix_up_people_is_only_left_out(tmp_path, columns):
     assert table_of(tmp_path, **columns, hat=[1] * 3).train.vocabulary.attributes == ("hat",)
 
 
+def test_repeating_numbers_under_an_unknown_heading_say_how_to_name_people(tmp_path):
+    notes = table_of(tmp_path, Kunde=[71, 71, 72], camera_id=[71, 71, 72], hat=[1] * 3).notes
+    assert ["person_id" in note for note in notes[:2]] == [True, False]
+
+
 @pytest.mark.parametrize("name", ["{:04}_c{}s1.jpg", "p{}/{}.jpg", "Ada_{:c}x_{}.jpg"])
 def test_class_folders_with_several_crops_of_each_person_need_their_own_split(tmp_path, name):
     for person in range(97, 109):

@@ -42,6 +42,7 @@ class Role(Enum):
 
 _ID = "(id|no|nr|num|number|index|name)"
 _PEOPLE = "customer|client|visitor|shopper|guest|user|member|employee|worker|patient|student"
+_PEOPLE += "|participant|volunteer|actor|player|passenger"
 _THINGS = frozenset({"image", "img", "photo", "box", "class", "category", "label", "task", "job"})
 _ROLE_PATTERNS = {
     f"identity|pid|reid|(person|subject|identity|pedestrian|ped|individual){_ID}": Role.PERSON,

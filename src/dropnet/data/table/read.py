@@ -42,6 +42,9 @@ def read_grid(path: Path, grid: Grid, folders: Sequence[Path]) -> DataSet:
     notes += [f"Column {c.title!r} tells who is shown, and is not learned." for c in people.columns]
     notes += [*grid.notes, *search_notes]
     notes += [f"{s.name} is model-labelled by {s.labelled_by}." for s in sources if s.labelled_by]
+    if grid.boxes and kept.any():
+        folder = paths[kept.argmax()].parent
+        notes.append(f"The boxes' crops stay in {folder}. Delete it once no run needs them.")
     if empty := sum(present) - kept.sum():
         notes.append(f"Boxes that are empty or outside their image, left out: {empty:,}.")
     kept &= _first_mentions(path, grid, crops, parts, kept)
@@ -87,6 +90,8 @@ def _learn(
                     f"and validation. If not, head it '{SKIP}{column.title}'."
                 ) from None
             notes.append(f"Column {column.title!r} is not learned: {reason}.")
+            if lacks_persons and column.heading.role is Role.LABEL and column.repeats_an_identity:
+                notes[-1] += " If it tells who is shown, head it 'person_id'."
     if not learned:
         raise DropnetError(" ".join([f"{path} has no attribute columns.", *notes]))
     if notes:
