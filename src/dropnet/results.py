@@ -64,7 +64,7 @@ class Place(Struct, frozen=True, omit_defaults=True, kw_only=True):
 
     box: list[int] | None = None  # x1, y1, x2, y2 of a crop that was cut from the upright image
     rotate: int | None = None  # the clockwise degrees that made the picture upright, if it was not
-    recording: str | None = None  # the camera or video that a table of boxes names for a still
+    recording: str | None = None  # a still's camera or video, if its path alone does not tell it
     box_id: str | None = None  # what the file of boxes calls it
     confidence: float | None = None  # the detector's
     frame: int | None = None  # in a video: the frame that `box` is in, from 1

@@ -3,6 +3,7 @@ import json
 import tracemalloc
 from pathlib import Path
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from scenes.drawn import given_job
@@ -10,7 +11,10 @@ from support import FIXED_MODEL, dropnet, records
 
 from dropnet import DropnetError
 from dropnet.formats.box_files import read_boxes
+from dropnet.formats.recordings import series_of
 from dropnet.images.walk import ImageWalk
+from dropnet.pipeline import Prepared
+from dropnet.scenes.observations import FrameBoxes
 from dropnet.tagging import folder_tagging, given_boxes
 from dropnet.tagging.folder_tagging import tag_into_file
 
@@ -234,6 +238,8 @@ def test_the_command_says_what_it_left_out():
     [
         (["1_a.png", "1_b.png", "2_a.png", "2_b.png"], "abab"),
         (["cam_a_1.png", "cam_b_1.png", "cam_a_2.png", "cam_b_2.png"], ""),
+        (["north_001.png", "south_001.png", "north_002.png", "south_002.png"], ""),
+        (["ch01_12-00-59.png", "ch02_12-00-59.png", "ch01_12-01-00.png", "ch02_12-01-00.png"], ""),
     ],
 )
 def test_two_cameras_in_one_folder_each_have_their_own_track_1(tagger, street, names, cameras):
@@ -248,6 +254,21 @@ def test_two_cameras_in_one_folder_each_have_their_own_track_1(tagger, street, n
     assert [found[name].track.frames for name in names] == [1, 1, 2, 2]
     for name, alone in zip(names, tagger.tag(crops), strict=True):
         assert found[name].scores == pytest.approx(alone.scores, abs=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("names", "series"),
+    [
+        ("north0001 south0001 south0002", "north south south"),
+        ("a/left_001 a/right_001 b/one_001 b/two_002", "a/left a/right b b"),
+        ("door_12-00-05 door_12-01-05", ""),
+        ("frame0001_1 frame0002_1", ""),
+        ("early_001 late_002", ""),
+        ("a/north_001 b/south_001", ""),
+    ],
+)
+def test_a_folder_holds_several_videos_only_if_a_frames_number_repeats(names, series):
+    assert [*filter(None, series_of([Path(f"{n}.jpg") for n in names.split()]))] == series.split()
 
 
 @pytest.mark.parametrize("output", ["out.jsonl", "out.csv", "out.parquet"])
@@ -282,3 +303,22 @@ def test_the_crops_of_a_photos_many_boxes_are_not_held_at_once(tagger, street):
     tracemalloc.stop()
     assert sum(map(len, part.batches)) == 2000
     assert peak < 15e6  # The crops are 49 MB.
+
+
+def test_more_tracks_in_a_picture_than_memory_should_hold_are_refused(tagger):
+    rows = "".join(f"001.bmp,0,0,40,90,{track}\n" for track in range(5001))
+    with pytest.raises(DropnetError, match=r"5,001 boxes in one picture.*--no-pool"):
+        job_of(tagger, write("many.csv", f"{HEADER.strip()},track_id\n{rows}"))
+
+
+def test_a_crowds_overlaps_are_found_without_holding_all_pairs():
+    boxes = [[1 + 20 * number, 1, 11 + 20 * number, 71] for number in range(2000)]
+    boxes[-1] = [6, 1, 16, 71]  # over half of the first
+    items = [Prepared("a").at(box=box) for box in boxes]
+    pixels = np.broadcast_to(np.uint8(0), (80, 41_000, 3))
+    tracemalloc.start()
+    seen = FrameBoxes.given(pixels, items, None, 1, 0)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert [own.quality for own in seen.observations.values()] == [0.5, *[1] * 1998, 0.5]
+    assert peak < 30e6  # All pairs take 256 MB.

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _TALL_ENOUGH = 64
 _DOUBT = 0.1
+_BOXES_IN_BLOCK = 128
 
 
 @dataclass
@@ -102,13 +103,15 @@ class FrameBoxes:
 def _observe(
     pixels: Pixels, xyxy: Floats, items: Sequence[Prepared], time: float
 ) -> list[Observation]:
-    shared = intersections(xyxy, xyxy)
-    areas = shared.diagonal().clip(1)
-    np.fill_diagonal(shared, 0)
-    unoccluded = 1 - shared.max(axis=1, initial=0) / areas
+    unoccluded: list[float] = []
+    for start in range(0, len(xyxy), _BOXES_IN_BLOCK):  # All pairs at once could fill the memory.
+        shared = intersections(xyxy[start : start + _BOXES_IN_BLOCK], xyxy)
+        areas = shared.diagonal(start).clip(1)
+        np.fill_diagonal(shared[:, start:], 0)
+        unoccluded += (1 - shared.max(axis=1) / areas).tolist()
     return [
         Observation(item, time, share * _quality(item, pixels), is_withheld=bool(item.withheld))
-        for item, share in zip(items, unoccluded.tolist(), strict=True)
+        for item, share in zip(items, unoccluded, strict=True)
     ]
 
 

@@ -12,7 +12,7 @@ from dropnet.arrays import Pixels
 from dropnet.errors import DropnetError, ImageError, needs_extra
 from dropnet.files import path_text, sha256
 from dropnet.formats.box_files import BoxList, ListedBox, match
-from dropnet.formats.recordings import recordings_of
+from dropnet.formats.recordings import recordings_of, series_of
 from dropnet.images import decode, is_video, rotated
 from dropnet.images.boxes import Box
 from dropnet.images.walk import ImageWalk
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from dropnet.scenes.video import Frame
 
 _MAX_AGE = 750  # frames. Ground truth keeps an id while its person is hidden for long.
+_MOST_POOLED = 5000  # in one picture. Each track holds a crop.
 
 
 class _Cut(NamedTuple):
@@ -73,13 +74,20 @@ class GivenBoxes:
         self.settings |= self._zone_and_lines.settings
         if self._zone_and_lines.lines and not self.pools:
             raise DropnetError("--line needs boxes with track ids, and does not go with --no-pool.")
+        if self.pools and (most := max(map(len, listing.boxes.values()))) > _MOST_POOLED:
+            raise DropnetError(
+                f"{listing.path} has {most:,} boxes in one picture, and tracks are pooled for up "
+                f"to {_MOST_POOLED:,}. Add --no-pool."
+            )
         # Ids are pooled within a video, or within the images that are one video's frames.
         stills = [path for path in self.files if self.pools and not is_video(path)]
         stated = [next((box.recording for box in matches.boxes[path]), "") for path in stills]
-        recordings = recordings_of(list(map(Path, stills)), stated)
+        frames = list(map(Path, stills))
+        stated = stated if any(stated) else series_of(frames)
+        recordings = recordings_of(frames, stated)
         self._recordings = dict(zip(stills, recordings, strict=True))
-        # Records name it if the table groups the images otherwise than their paths do.
-        by_path = recordings_of(list(map(Path, stills)))
+        # Records name it if the images are grouped otherwise than each one's path alone tells.
+        by_path = recordings_of(frames)
         pairs = {*zip(recordings, by_path, strict=True)}
         if not len(pairs) == len({*recordings}) == len({*by_path}):
             self.settings["recording"] = sha256("\0".join(stated).encode())
