@@ -175,17 +175,28 @@ def test_a_videos_match_has_its_frame_after_any_number_of_photos(
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), [("a.webp", "WEBP"), ("a.jpg", "WEBP"), ("a.png", "PNG"), ("a.avif", "AVIF")]
+    ("name", "kind", "turned_by"),
+    [
+        ("a.webp", "WEBP", "exif"),
+        ("a.jpg", "WEBP", "exif"),
+        ("a.png", "PNG", "exif"),
+        ("a.avif", "AVIF", "exif"),
+        ("a.jpg", "JPEG", "exif"),
+        ("a.jpg", "JPEG", "xmp"),
+        ("a.jpg", "JPEG", "--rotate"),
+    ],
 )
 def test_a_turned_picture_is_upright_under_its_box(
-    name, kind, record, write_results, find, open_gallery, monkeypatch
+    name, kind, turned_by, record, write_results, find, open_gallery, monkeypatch
 ):
     monkeypatch.setattr(gallery, "_THUMBNAILS", 0)
     stored, turned = Image.new("RGB", (300, 400)), Image.Exif()
     stored.paste("red", (0, 0, 150, 200))  # Upright, this is the upper right quarter.
     turned[0x0112] = 6
-    stored.save(name, kind, exif=turned)
-    find(write_results("r.jsonl", [record(name, box=[210, 10, 390, 140])]), "-o", "g.html")
+    tags = {"exif": turned, "xmp": b'<rdf:Description tiff:Orientation="6"/>'}
+    stored.save(name, kind, **{key: tag for key, tag in tags.items() if key == turned_by})
+    match = record(name, box=[210, 10, 390, 140], rotate=None if turned_by in tags else 90)
+    find(write_results("r.jsonl", [match]), "-o", "g.html")
     page = open_gallery("g.html")
     with Image.open(io.BytesIO(page.locator(".picture > *").screenshot())) as card:
         assert card.getpixel((card.width // 2, card.height // 2))[0] > 200

@@ -32,6 +32,7 @@ _THUMBNAILS = 5000
 _PREVIEWS = 10_000  # of whole frames, which the matches in a frame share
 _FULL_PREVIEWS = 1000  # Later ones have half the side.
 _PREVIEW_SIDE = 480
+_ORIENTATION = ExifTags.Base.Orientation
 _BROWSER_FORMATS = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp"),
     *(".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".ogv"),
@@ -175,7 +176,7 @@ def _add_pictures(cards: list[_Card], results: list[Result], progress: Progress)
         if not card.link:
             card.error = "Only local files have pictures here."
             continue
-        card.opens = shows_as_it_is(result.source)
+        card.opens = not result.rotate and shows_as_it_is(result.source)
         needs_copy = not card.opens or result.time is not None  # A video's codec may be lacking.
         if index < _THUMBNAILS or needs_copy:
             wanted.append((card, result))
@@ -203,10 +204,12 @@ def _browser_shows(source: str) -> bool:
     """Whether a browser may show the file, and the same way up as we do."""
     if not source.lower().endswith(_BROWSER_FORMATS):
         return False
-    # Browsers differ on the orientation of these two, whatever the file's name is.
-    with suppress(Exception), Image.open(source, formats=("WEBP", "PNG")) as image:
-        exif = Image.Image.getexif(image)  # PNG's own method would decode the picture.
-        return bool(exif.get(ExifTags.Base.Orientation, 1) == 1)
+    # Of these formats, whatever the file's name is, browsers agree only on a JPEG's EXIF.
+    with suppress(Exception), Image.open(source, formats=("JPEG", "WEBP", "PNG")) as image:
+        ours = Image.Image.getexif(image)  # It reads XMP too. PNG's own method would decode.
+        theirs = Image.Exif()
+        theirs.load(b"" if image.format in ("WEBP", "PNG") else image.info.get("exif", b""))
+        return bool(ours.get(_ORIENTATION, 1) == theirs.get(_ORIENTATION, 1))
     return True
 
 
