@@ -194,6 +194,18 @@ def test_nothing_is_written_outside_out(to, convert, tmp_path, monkeypatch):
     assert [file.is_relative_to(tmp_path / "work/out") for file in written] == [True]
 
 
+def test_out_gets_its_sidecar_even_if_the_one_beside_the_photograph_is_up_to_date(convert):
+    convert([face()], "xmp")
+    convert([face()], "xmp", "--out", "out")
+    assert Path("out/a.jpg.xmp").read_bytes() == Path("a.jpg.xmp").read_bytes()
+
+
+def test_a_cameras_records_are_refused_by_their_address(write_results, run):
+    done = run("convert", write_results("r.jsonl", [face("rtsp://camera/door")]), "--to", "crops")
+    assert done.returncode == 1
+    assert "rtsp://camera/door: Only local files can be converted." in done.stderr
+
+
 @pytest.fixture
 def people(convert):
     """One's colour is unknown, and the picture of the other is stored sideways."""

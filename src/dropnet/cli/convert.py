@@ -35,6 +35,7 @@ def convert(
     from dropnet.search.reading import Records, grouped, read_blocks
     from dropnet.search.sources import ADVICE, find_start, name_under, path_of
     from dropnet.tagging.journal import read_models
+    from dropnet.tagging.storage import is_url
 
     for kind, name, known in (("format", to, _FORMATS), ("subject", subject, SUBJECTS)):
         if name is not None and name not in known:
@@ -62,8 +63,11 @@ def convert(
     done = failed = 0
     with progress_bar() as progress:
         for group in progress.track(chain(first, files), description="Files"):
-            photo, scored = Path(path_of(group[0].source, folder)), [r for r in group if r.scores]
+            source = path_of(group[0].source, folder)
+            photo, scored = Path(source), [record for record in group if record.scores]
             try:
+                if scored and is_url(source):
+                    raise DropnetError("Only local files can be converted.")
                 if scored and not photo.is_file():
                     raise DropnetError(f"There is no such file. {ADVICE}")
                 if scored or (to == "xmp" and photo.is_file()):
@@ -71,7 +75,7 @@ def convert(
                 done += bool(scored)
             except (DropnetError, PermissionError) as error:
                 if (failed := failed + 1) <= _FAILURES_SHOWN:
-                    log(f"{photo}: {error}")
+                    log(f"{source}: {error}")
     if done and not isinstance(writer, Sidecars):
         writer.write()
     if records.cut_off:

@@ -152,7 +152,7 @@ class Sidecars:
                 packet.set_faces(faces, about.stored_size, about.packet)
         except _NO_XMP as error:
             raise DropnetError(f"{earlier} cannot be read as XMP ({error}).") from error
-        if bytes(packet) != before:
+        if bytes(packet) != before or (records and earlier not in (None, sidecar)):
             if sidecar.exists() and not os.access(sidecar, os.W_OK):
                 raise DropnetError(f"{sidecar} is read-only.")
             sidecar.parent.mkdir(parents=True, exist_ok=True)
