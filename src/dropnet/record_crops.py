@@ -11,6 +11,7 @@ from dropnet.results import BoxWithCrop, Result
 # In these a seek seldom misses. When it does, `frame_at` decodes from the start.
 _SEEKABLE = (".mp4", ".m4v", ".mov", ".mkv", ".webm")
 _FRAMES_PER_SEEK = 125  # half the usual distance between key frames
+_GONE = "TrackTagger keeps the crops of only its latest frame, and of tracks that have ended."
 
 _Moment = tuple[int, float] | None  # a frame's number and time, or None for a still image
 
@@ -30,8 +31,8 @@ def crops_of(results: Sequence[Result]) -> Iterator[tuple[int, Pixels | ImageErr
     """
     wanted: dict[str, dict[_Moment, list[int]]] = {}
     for index, result in enumerate(results):
-        if isinstance(result.box, BoxWithCrop) and result.box.crop is not None:
-            yield index, result.box.crop
+        if isinstance(box := result.box, BoxWithCrop):
+            yield index, ImageError("unreadable_video", _GONE) if box.crop is None else box.crop
             continue
         moment = (
             None if result.frame is None or result.time is None else (result.frame, result.time)

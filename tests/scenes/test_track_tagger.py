@@ -121,7 +121,7 @@ def test_crop_of_gives_the_last_frames_crops_and_each_tracks_best(tagger):
     assert np.array_equal(crop_of(blue), figure(BLUE))
     assert json.loads(json.dumps(red.to_dict()))["box"] == [9, 9, 41, 73]
     tracks.update(pixels, BOXES, [1, 2])
-    with pytest.raises(ImageError):  # Records that are kept must not fill the memory.
+    with pytest.raises(ImageError, match="latest frame"):  # Kept records must not fill the memory.
         crop_of(blue)
     best, _ = pickle.loads(pickle.dumps(tracks.finish()))
     assert np.array_equal(crop_of(best), figure(RED))

@@ -135,6 +135,15 @@ def write_walk():
     return ImageWalk([Path("a.mov")]), read_boxes(Path("t.txt"))
 
 
+def test_a_line_outside_the_picture_is_named_once(tagger, caplog):
+    tracks = TrackTagger(tagger, lines={**DOOR, "gate": [1600, 0, 1600, 1080]})
+    for _ in range(2):
+        tracks.update(np.zeros((160, 256, 3), np.uint8), [[9, 9, 41, 73]])
+    assert caplog.messages == [
+        "The line 'gate' lies outside the picture, which is 256 x 160 pixels."
+    ]
+
+
 @pytest.mark.parametrize("pool", [True, False])
 def test_a_files_boxes_outside_the_zone_get_no_record(plain_tagger, pool):
     job = given_job(plain_tagger, *write_walk(), pool=pool, zone_and_lines=ZoneAndLines(RIGHT_HALF))

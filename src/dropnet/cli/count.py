@@ -56,7 +56,7 @@ def count(
     if output:
         write_new(output, counts.csv() if suffix == ".csv" else counts.page(results.name, notes))
         log(f"Wrote {output}.")
-    else:
+    elif found.matches:
         _print_tables(counts)
 
 

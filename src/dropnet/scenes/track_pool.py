@@ -45,6 +45,7 @@ class TrackPool:
 
     def advance(self, seen: FrameBoxes) -> dict[int, TrackState]:
         """Scores the crops that need it and pools them. Returns each tracked row's state."""
+        self._zone_and_lines.check_fit(*seen.pixels.shape[1::-1])
         keys: Mapping[int, Any]
         keys = self._tracker.predict(seen) if seen.ids is None else dict(enumerate(seen.ids))
         self._number()  # A new frame can tell that the last one was long enough for a track.

@@ -1,5 +1,6 @@
 """A zone that people stand in, and lines that they cross. They stand at their box's bottom."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -23,10 +24,19 @@ class ZoneAndLines:
     ) -> None:
         self.zone = None if zone is None else _polygon(_points("The zone", zone))
         self.lines = {name: _line(name, ends) for name, ends in (lines or {}).items()}
+        self._sizes: set[tuple[int, int]] = set()  # of the pictures so far
         # A job's fingerprint names only what was given.
         self.settings: dict[str, Any] = {} if self.zone is None else {"zone": self.zone.tolist()}
         if self.lines:
             self.settings["lines"] = {name: ends.tolist() for name, ends in self.lines.items()}
+
+    def check_fit(self, width: int, height: int) -> None:
+        """Warns of a line that nobody can cross, such as one drawn on a camera's larger stream."""
+        for name, ends in self.lines.items() if (width, height) not in self._sizes else ():
+            if not cv2.clipLine((0, 0, width, height), *ends.astype(int).tolist())[0]:
+                message = "The line %r lies outside the picture, which is %d x %d pixels."
+                logging.getLogger("dropnet").warning(message, name, width, height)
+        self._sizes.add((width, height))
 
     def keeps(self, box: Sequence[int] | None) -> bool:
         """False for someone who stands outside the zone."""
