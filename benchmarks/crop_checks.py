@@ -72,6 +72,9 @@ def measure(crops):
         "Tinted crops found, after JPEG": monochrome(
             through_jpeg(grey(crop, (1, 0.93, 1))) for crop in some
         ),
+        "Pink crops found, after JPEG": monochrome(
+            through_jpeg(grey(crop, (1, 0.7, 0.95))) for crop in some
+        ),
     }
     rows = {name: f"{100 * np.mean(hits):.2f}%" for name, hits in percentages.items()}
     return rows | {"Looking for bars, µs a crop": f"{microseconds:.1f}"}

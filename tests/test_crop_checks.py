@@ -59,7 +59,11 @@ def test_real_crops_plain_backdrops_and_blank_pictures_are_not_cut():
         assert trim_padding(pixels).shape == pixels.shape
 
 
-@pytest.mark.parametrize("gains", [(1, 1, 1), (0.95, 1, 0.95)], ids=["grey", "tinted"])
+@pytest.mark.parametrize(
+    "gains",
+    [(1, 1, 1), (0.95, 1, 0.95), (1, 0.7, 0.95), (1, 0.85, 0.7)],
+    ids=["grey", "tinted", "pink infrared", "sepia"],
+)
 def test_monochrome_crops_lack_colour_also_after_jpeg(gains):
     greys = [(crop.mean(axis=2, keepdims=True) * gains).astype(np.uint8) for crop in CROPS]
     crops = [load_crop(image, SIZE) for grey in greys for image in (grey, as_jpeg(grey))]

@@ -13,7 +13,9 @@ MIN_SIDE = 12  # in pixels. A smaller crop is withheld.
 # In levels of 255:
 _LEAST_CONTRAST = 2  # the standard deviation of a picture that is not blank
 LEAST_COLOUR = 1.3  # the root mean square of the chroma that a tint does not explain
-MOST_TINT = 12  # the mean chroma of a monochrome picture
+MOST_TINT = 48  # the mean chroma of a monochrome picture
+# As fractions of the tint, how far compression moves its saturation, and its hue.
+SATURATION_NOISE, HUE_NOISE = 0.35, 0.04
 TO_LUMA_AND_CHROMA = np.array(
     [[0.299, -0.1687, 0.5], [0.587, -0.3313, -0.4187], [0.114, 0.5, -0.0813]], np.float32
 )
@@ -28,20 +30,24 @@ def is_blank(crop: Pixels) -> bool:
 
 
 def lacks_colour(crops: Crops) -> NDArray[np.bool_]:
-    """Which crops are monochrome: grey, or with one slight tint, as from a night camera.
+    """Which crops are monochrome: grey, or with one tint throughout, as from a night camera.
 
-    A tint makes chroma a linear function of luma. Any chroma beyond that line is real colour.
+    A tint makes chroma a linear function of luma. What is left beyond that line is real colour,
+    unless it fits into an ellipse of noise, whose long axis points along the tint.
     """
     count, height, width, _ = crops.shape
     sample = crops.reshape(count, height * width * 3).take(_grid(height, width), axis=1)
     points = TO_LUMA_AND_CHROMA.T @ sample.astype(np.float32)
     means = points.mean(axis=2, keepdims=True)
     points -= means
-    variances = np.einsum("nck,nck->cn", points, points) / points.shape[2]
-    with_luma = np.einsum("nck,nk->cn", points[:, 1:], points[:, 0]) / points.shape[2]
-    unexplained = (variances[1:] - with_luma**2 / (variances[0] + 1)).sum(axis=0)
-    tint = np.hypot(means[:, 1, 0], means[:, 2, 0])
-    monochrome: NDArray[np.bool_] = (unexplained < LEAST_COLOUR**2) & (tint <= MOST_TINT)
+    luma, chroma, tint = points[:, :1], points[:, 1:], means[:, 1:]
+    slope = (chroma * luma).mean(axis=2, keepdims=True) / (luma.var(axis=2, keepdims=True) + 1)
+    residual, strength = chroma - slope * luma, np.square(tint).sum(axis=(1, 2))
+    total = np.square(residual).sum(axis=1).mean(axis=1)
+    along = np.square((residual * tint).sum(axis=1)).mean(axis=1)
+    long, short = (LEAST_COLOUR**2 + noise**2 * strength for noise in (SATURATION_NOISE, HUE_NOISE))
+    is_noise = total - (SATURATION_NOISE**2 - HUE_NOISE**2) * along / long < short
+    monochrome: NDArray[np.bool_] = is_noise & (strength <= MOST_TINT**2)
     return monochrome
 
 

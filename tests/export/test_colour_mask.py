@@ -31,7 +31,7 @@ def faded(path, saturation, tint):
 @pytest.fixture(scope="module")
 def crops():
     """Real crops, which fade to grey and take on a tint across both of the rule's limits."""
-    fades = [(1, 0), (0.3, 0), (0.2, 0), (0.1, 0), (0, 0), (0, 0.1), (0, 0.2), (0, 0.4)]
+    fades = [(1, 0), (0.3, 0), (0.2, 0), (0.1, 0), (0, 0), (0, 0.2), (0.3, 0.3), (0, 0.5), (0, 1)]
     crops = np.stack([faded(path, *fade) for path in (*PEOPLE, *FACES) for fade in fades])
     assert 0.3 < lacks_colour(crops).mean() < 0.7
     return crops

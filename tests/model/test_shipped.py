@@ -4,7 +4,7 @@ import pytest
 from support import FACES, PEOPLE
 
 from dropnet import Tagger
-from dropnet.export.colour_mask import unmasked_graph
+from dropnet.export.colour_mask import unmasked_graph, with_mask
 from dropnet.files import sha256
 from dropnet.images import load_crop
 from dropnet.model.shipped_files import shipped_models
@@ -27,7 +27,9 @@ def test_a_plain_session_gives_no_colour_to_a_grey_crop(name):
 def test_a_migrated_file_is_the_file_that_it_names_with_the_mask(name):
     model = ModelFolder.open(name)
     for precision, file in model.spec.files.items():
-        assert file.migrated_from in ("", sha256(unmasked_graph(model, precision)))
+        graph = unmasked_graph(model, precision)
+        assert file.migrated_from in ("", sha256(graph))
+        assert file.sha256 == sha256(with_mask(graph, model.spec.colour_columns()))
 
 
 def test_a_job_knows_a_migrated_model_by_the_files_of_format_2():

@@ -107,19 +107,18 @@ def _lacks_colour(add: _NodeWriter, sample: str, count: int) -> str:
     tint = add("ReduceMean", chroma, pixels)
     luma, chroma = add("Sub", luma, add("ReduceMean", luma, pixels)), add("Sub", chroma, tint)
     with_luma = add("ReduceSum", add("Mul", chroma, luma), pixels)
-    explained = add(
-        "Div",
-        add("ReduceSumSquare", with_luma, channels),
-        add("Add", add("ReduceSumSquare", luma, pixels), add.floats(1)),
-    )
-    unexplained = add("Sub", add("ReduceSumSquare", chroma, both), explained)
-    most_tint = add.floats(crop_checks.MOST_TINT**2 / count)
-    monochrome = add(
-        "And",
-        add("Less", unexplained, add.floats(crop_checks.LEAST_COLOUR**2)),
-        add("LessOrEqual", add("ReduceSumSquare", tint, channels), most_tint),
-    )
-    return add("Flatten", monochrome)
+    slope = add("Div", with_luma, add("Add", add("ReduceSumSquare", luma, pixels), add.floats(1)))
+    residual = add("Sub", chroma, add("Mul", slope, luma))
+    tint = add("Mul", tint, add.floats(np.sqrt(count)))
+    strength = add("ReduceSumSquare", tint, channels)
+    along = add("MatMul", add("Transpose", tint, perm=(0, 2, 1)), residual)
+    noises = np.square([crop_checks.SATURATION_NOISE, crop_checks.HUE_NOISE])
+    least = add.floats(crop_checks.LEAST_COLOUR**2)
+    long, short = (add("Add", least, add("Mul", add.floats(noise), strength)) for noise in noises)
+    along = add("Mul", add.floats(noises[0] - noises[1]), add("ReduceSumSquare", along, pixels))
+    beyond = add("Sub", add("ReduceSumSquare", residual, both), add("Div", along, long))
+    is_tint = add("LessOrEqual", strength, add.floats(crop_checks.MOST_TINT**2))
+    return add("Flatten", add("And", add("Less", beyond, short), is_tint))
 
 
 def _rename_output(model: onnx.ModelProto, old: str, new: str) -> None:
