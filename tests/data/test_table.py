@@ -397,9 +397,11 @@ def test_a_word_is_a_category_only_where_it_names_one(tmp_path, title, cells, me
         {"badge no": [710, 710, 720], "track": [1, 2, 3]},
     ],
 )
-def test_a_column_that_may_name_people_is_refused(tmp_path, columns):
+def test_a_column_that_may_name_people_is_read_but_never_split(tmp_path, columns):
+    data = table_of(tmp_path, **columns, hat=[1] * 3)
+    assert len(data.train) == 3
     with pytest.raises(DropnetError, match="head it 'person_id'"):
-        table_of(tmp_path, **columns, hat=[1] * 3)
+        training_and_validation([data], 0.5, 0)
 
 
 @pytest.mark.parametrize(
@@ -414,7 +416,8 @@ def test_a_column_that_may_name_people_is_refused(tmp_path, columns):
     ],
 )
 def test_a_column_that_cannot_mix_up_people_is_only_left_out(tmp_path, columns):
-    assert table_of(tmp_path, **columns, hat=[1] * 3).train.vocabulary.attributes == ("hat",)
+    data = table_of(tmp_path, **columns, hat=[1] * 3)
+    assert (data.train.vocabulary.attributes, data.unclear_people) == (("hat",), "")
 
 
 def test_repeating_numbers_under_an_unknown_heading_say_how_to_name_people(tmp_path):
@@ -430,11 +433,13 @@ def test_class_folders_with_several_crops_of_each_person_need_their_own_split(tm
             path = tmp_path / kind / name.format(person, view)
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(str(path))
+    data = read_data_set(tmp_path)
     with pytest.raises(DropnetError, match="may show one person"):
-        read_data_set(tmp_path)
+        training_and_validation([data], 0.5, 0)
     (tmp_path / "val/hat").mkdir(parents=True)
     touch(tmp_path, "val/hat/other.jpg")
-    assert len(read_data_set(tmp_path).train) == 24
+    data = read_data_set(tmp_path)
+    assert (len(data.train), data.unclear_people) == (24, "")
 
 
 def tables(folder, header, **rows):

@@ -42,7 +42,6 @@ def grid_of_folders(root: Path) -> Grid | None:
             f"the limit is {_MOST_CLASSES}."
         )
     copies = _copies(root, filed)
-    _check_for_people(root, [found[0] for found in copies])
     numbers = list(range(1, len(copies) + 1))
     columns = {"split": [found[0].part for found in copies]} | _labels(root, kinds, copies)
     notes = [f"The names of its folders are the labels: {', '.join(kinds[:10])}."]
@@ -53,6 +52,7 @@ def grid_of_folders(root: Path) -> Grid | None:
         {number: str(found[0].name) for number, found in zip(numbers, copies, strict=True)},
         [Column(root, title, numbers, cells, "image") for title, cells in columns.items()],
         notes=tuple(notes),
+        unclear_people=_unclear_people(root, [found[0] for found in copies]),
     )
 
 
@@ -68,10 +68,10 @@ def _filed(images: list[Path]) -> Iterator[_Filed]:
             yield _Filed(name, part, kind)
 
 
-def _check_for_people(root: Path, filed: list[_Filed]) -> None:
-    """Refuses to split images whose subfolders, or the starts of whose names, may be people."""
+def _unclear_people(root: Path, filed: list[_Filed]) -> str:
+    """Objects to splitting images whose subfolders, or the starts of whose names, may be people."""
     if any(PARTS[image.part] != "training" for image in filed):
-        return
+        return ""
     groups: dict[str, list[Path]] = {}
     for name, part, kind in filed:
         numbered = _NUMBERED_VIEW.match(name.stem)
@@ -80,12 +80,13 @@ def _check_for_people(root: Path, filed: list[_Filed]) -> None:
         elif numbered:
             groups.setdefault(numbered[1], []).append(name)
     alike = [names for names in groups.values() if len(names) > 1]
-    if len(alike) >= _FEWEST_PEOPLE and 2 * sum(map(len, alike)) > len(filed):
-        raise DropnetError(
-            f"In {root}, images such as {alike[0][0]} and {alike[0][1]} may show one person, who "
-            "must not be in both training and validation. Write a table with a person_id column, "
-            "or put some people's images into val/ or test/, in folders by class."
-        )
+    if len(alike) < _FEWEST_PEOPLE or 2 * sum(map(len, alike)) <= len(filed):
+        return ""
+    return (
+        f"In {root}, images such as {alike[0][0]} and {alike[0][1]} may show one person, who "
+        "must not be in both training and validation. Write a table with a person_id column, "
+        "or put some people's images into val/ or test/, in folders by class."
+    )
 
 
 def _copies(root: Path, filed: list[_Filed]) -> list[list[_Filed]]:

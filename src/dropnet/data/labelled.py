@@ -118,6 +118,12 @@ class DataSet:
     unused: Mapping[str, Mapping[Path, str]] = field(
         default_factory=dict
     )  # cells, by column and crop
+    unclear_people: str = ""  # why it is in doubt which crops show one person, and what to do
+
+    def check_people(self) -> None:
+        """Whatever splits the crops by person must know who is who."""
+        if self.unclear_people:
+            raise DropnetError(self.unclear_people)
 
     @property
     def name(self) -> str:

@@ -21,6 +21,8 @@ def training_and_validation(
     Validation takes the official validation parts, and the fraction `share` of the people of each
     other set. A person or a file that any set keeps for validation is there with all their crops.
     """
+    for data in sets:
+        data.check_people()
     official = [(data.train, data.validation) for data in sets if data.validation]
     unsplit = [data.train for data in sets if not data.validation]
     if len(sets) == 1 and unsplit:

@@ -29,6 +29,7 @@ def read_labelled(
     """Joins these parts of each data set, in the model's spelling, and counts missing images."""
     sets = [read_data_set(path) for path in paths]
     for each in sets:
+        each.check_people()
         if lines := left_out(each):
             log("\n".join([f"{each.name}:", *lines]))
     labelled = merge([part for each in sets for part in parts(each) if part is not None])

@@ -25,6 +25,7 @@ class Grid:
     notes: tuple[str, ...] = ()
     boxes: list[ListedBox] | None = None  # each row's, where the images are whole frames
     votes: bool = False  # whether rows for one image are several people's answers
+    unclear_people: str = ""  # as for a `DataSet`
 
     def where(self, kept: Sequence[bool]) -> "Grid":
         """Keeps some of the rows."""

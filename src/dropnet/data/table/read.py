@@ -1,6 +1,7 @@
 """Turns a table's rows and columns into labelled crops."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -57,7 +58,20 @@ def read_grid(path: Path, grid: Grid, folders: Sequence[Path]) -> DataSet:
         c.title: dict(zip(paths, c.cells, strict=True)) for c in labelling if c.title not in used
     }
     training = training or crops.take(np.arange(0))
-    return DataSet(training, validation, test, missing, tuple(notes), unused=unused)
+    data = DataSet(training, validation, test, missing, tuple(notes), unused=unused)
+    left = [] if people.person else [column for column in labelling if column.title in unused]
+    return replace(data, unclear_people=grid.unclear_people or _unclear_people(path, left))
+
+
+def _unclear_people(path: Path, columns: list[Column]) -> str:
+    for column in columns:
+        if could_name_people(column.title) and column.repeats_an_identity:
+            return (
+                f"{path}, column {column.title!r}: its values repeat, so it may tell who is "
+                "shown. If it does, head it 'person_id', so that nobody is in both training "
+                f"and validation. If not, head it '{SKIP}{column.title}'."
+            )
+    return ""
 
 
 def _crops(
@@ -83,12 +97,6 @@ def _learn(
                 raise NotLearned("it names people or rows")
             learned.append((column, attributes_of(column)))
         except NotLearned as reason:
-            if lacks_persons and could_name_people(column.title) and column.repeats_an_identity:
-                raise DropnetError(
-                    f"{path}, column {column.title!r}: its values repeat, so it may tell who is "
-                    "shown. If it does, head it 'person_id', so that nobody is in both training "
-                    f"and validation. If not, head it '{SKIP}{column.title}'."
-                ) from None
             notes.append(f"Column {column.title!r} is not learned: {reason}.")
             if lacks_persons and column.heading.role is Role.LABEL and column.repeats_an_identity:
                 notes[-1] += " If it tells who is shown, head it 'person_id'."
