@@ -26,6 +26,7 @@ input_size = { height = 32, width = 32 }
 epochs = 8
 batch_size = 16
 validation_share = 0.25
+synthetic_negatives = false
 optimiser = { learning_rate = 0.01 }
 augmentation = { erase = 0, noise = 0.05 }
 """

@@ -23,6 +23,7 @@ pretrained = false
 input_size = { height = 128, width = 64 }
 epochs = 4
 dropout = 0
+synthetic_negatives = false
 validation_share = 0.08
 tags_per_positive = 1.1
 optimiser = { learning_rate = 0.02 }

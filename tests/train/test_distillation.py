@@ -2,6 +2,7 @@
 
 import shutil
 
+import cv2
 import numpy as np
 import pytest
 from support import PEOPLE, TINY_RECIPE, dropnet, figure
@@ -150,6 +151,18 @@ def test_a_model_trained_with_negative_pictures_withholds_such(tmp_path):
     assert away[0].tags == [] and list(away[0].scores)[3:] == ["is_crop"]
     assert away[0].withheld.code == "not_a_crop"
     assert "one person" in away[0].withheld.message and "--detect" in away[0].withheld.message
+
+
+def test_by_default_a_model_withholds_a_page_of_text(figures, tmp_path):
+    text = TINY_RECIPE.replace("synthetic_negatives = false", "").replace("= 8", "= 24")
+    run_text(text, figures, tmp_path / "run")
+    assert dropnet("export", tmp_path / "run", "--out", tmp_path / "model").returncode == 0
+    page, rng = np.full((160, 120, 3), 250, np.uint8), np.random.default_rng(2)
+    for line in range(12, 160, 12):
+        cv2.putText(page, "Opening hours", (4, line), cv2.FONT_HERSHEY_SIMPLEX, 0.45, (0, 0, 0))
+    crops = [figure(n % 2, n // 2 % 2, rng) for n in range(40)]
+    withheld = [bool(result.withheld) for result in Tagger(tmp_path / "model").tag([page, *crops])]
+    assert withheld == [True] + [False] * 40
 
 
 def test_a_large_folder_of_negatives_is_sampled_evenly(figures, tmp_path, monkeypatch):

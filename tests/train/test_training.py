@@ -115,6 +115,7 @@ def test_a_folder_with_other_files_is_left_alone(figures, tmp_path):
 
 def test_bad_images_are_named_and_the_mended_run_starts(figures, tmp_path):
     data = shutil.copytree(figures.parent, tmp_path / "data")
+    (data / "recipe.toml").write_text(TINY_RECIPE.replace("synthetic_negatives = false", ""))
     (data / "3-1.png").write_bytes(b"")
     with pytest.raises(DropnetError, match=r"3-1\.png: The file is empty"):
         run(data / "labels.csv", tmp_path / "run")

@@ -2,6 +2,7 @@
 
 import string
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import cv2
@@ -69,19 +70,21 @@ def synthetic_negatives(
     sources: Sequence[Path | None] = (
         photos[::_PHOTOS_PER_SYNTHETIC] or [None] * _SYNTHETIC_WITHOUT_PHOTOS
     )
-    blank = np.zeros((size.height, size.width, 3), np.uint8)
     for number, source in enumerate(sources):
-        file, draws = folder / f"{number}.png", np.random.default_rng(number)
-        if not file.exists():
-            photo = np.array(load_crop(source, size)) if source else _texture(blank, draws)
-            crowd = draws.random() < 0.4
-            drawn = (
-                _crowd(photo, crops, draws)
-                if crowd
-                else (_texture, _page)[number % 2](photo, draws)
-            )
-            write_atomically(file, cv2.imencode(".png", drawn[:, :, ::-1])[1].tobytes())
-        yield file
+        file = folder / f"{number}.png"
+        with suppress(DropnetError):  # Decoding the run's pictures names all unreadable ones.
+            if not file.exists():
+                drawn = _synthetic(number, source, crops, size)
+                write_atomically(file, cv2.imencode(".png", drawn[:, :, ::-1])[1].tobytes())
+            yield file
+
+
+def _synthetic(number: int, source: Path | None, crops: Sequence[Path], size: InputSize) -> Pixels:
+    draws, blank = np.random.default_rng(number), np.zeros((size.height, size.width, 3), np.uint8)
+    photo = np.array(load_crop(source, size)) if source else _texture(blank, draws)
+    if draws.random() < 0.4:
+        return _crowd(photo, crops, draws)
+    return (_texture, _page)[number % 2](photo, draws)
 
 
 def _crowd(photo: Pixels, crops: Sequence[Path], draws: Generator) -> Pixels:

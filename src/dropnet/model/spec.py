@@ -50,7 +50,7 @@ class Vocabulary(Struct, frozen=True):
 class ModelFile(Struct, frozen=True, omit_defaults=True):
     name: FileName
     sha256: str
-    migrated_from: str = ""  # The hash of the file that it replaces, which gave the same records.
+    migrated_from: str = ""  # The hash of the file that it replaces, which had the same network.
 
 
 class Parity(Struct, frozen=True, omit_defaults=True):

@@ -63,7 +63,7 @@ def choose_inputs(
     training, validation = (with_origins(part, sets) for part in parts)
     labelled = training.spelled_as(recipe.attributes).vocabulary.attributes
     if CROP_ATTRIBUTE in (recipe.attributes or labelled):
-        raise DropnetError(f"The name {CROP_ATTRIBUTE} is taken: --others trains that output.")
+        raise DropnetError(f"The name {CROP_ATTRIBUTE} is reserved. Give that column another name.")
     for name in recipe.attributes:
         if name not in labelled:
             raise unknown_name("labelled attribute", name, labelled)

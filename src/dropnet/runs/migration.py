@@ -35,4 +35,4 @@ def with_defaults_of(version: int, recipe: Recipe, size: InputSize) -> Recipe:
             backbone_share=recipe.backbone_share,
         )
         recipe = replace(recipe, input_size=recipe.input_size or size, optimiser=optimiser)
-    return recipe
+    return replace(recipe, synthetic_negatives=False)

@@ -32,8 +32,9 @@ def plan(recipe: Recipe, inputs: Inputs) -> Run:
     training = inputs.training
     unlabelled, negatives = flat(inputs.unlabelled), flat(inputs.negatives)
     start = ModelFolder.open(recipe.start_from) if recipe.start_from else None
-    vocabulary, inherited = _outputs(recipe, inputs, start.spec if start else None)
-    inherits = bool(inherited) or (CROP_ATTRIBUTE in vocabulary.attributes and not negatives)
+    kept = start.spec if start and recipe.keep_attributes and not recipe.attributes else None
+    vocabulary, inherited = _outputs(recipe, inputs, kept)
+    inherits = bool(inherited or (kept and CROP_ATTRIBUTE in kept.attributes and not negatives))
     if unlabelled and not (recipe.has_teacher or inherited):
         raise DropnetError("Unlabelled crops need a [teacher] in the recipe, or --teacher.")
     recipe = _completed(recipe, training, vocabulary, inherits=inherits)
@@ -92,14 +93,14 @@ def with_descriptions(earlier: Run, recipe: Recipe) -> Run:
 
 
 def _outputs(
-    recipe: Recipe, inputs: Inputs, start: ModelSpec | None
+    recipe: Recipe, inputs: Inputs, kept: ModelSpec | None
 ) -> tuple[Vocabulary, dict[str, tuple[Mark, ...]]]:
     """Returns the network's outputs, and the starting model's among them that have no labels."""
-    kept = start if recipe.keep_attributes and not recipe.attributes else None
     old = kept.attributes if kept else ()
     new = inputs.training.spelled_as(old).vocabulary
     names = [name for name in dict.fromkeys((*old, *new.attributes)) if name != CROP_ATTRIBUTE]
-    names += [CROP_ATTRIBUTE] if inputs.negatives or CROP_ATTRIBUTE in old else []
+    if recipe.synthetic_negatives or inputs.negatives or CROP_ATTRIBUTE in old:
+        names.append(CROP_ATTRIBUTE)
     groups = widened_groups(kept, new) if kept else new.groups
     # Distillation on crops would not keep `is_crop`, which synthetic negatives train instead.
     learned = {*new.attributes, CROP_ATTRIBUTE}
@@ -140,7 +141,7 @@ def _completed(
     if teacher := recipe.teacher:
         if not teacher.start_from:
             teacher = replace(teacher, input_size=teacher.input_size or recipe.input_size)
-        teacher = replace(teacher, trim_padding=recipe.trim_padding)
+        teacher = replace(teacher, trim_padding=recipe.trim_padding, synthetic_negatives=False)
         if not recipe.augmentation.mirror:  # Else it would teach that left is right.
             teacher = replace(teacher, augmentation=replace(teacher.augmentation, mirror=False))
         recipe = replace(recipe, teacher=_completed(teacher, training, training.vocabulary))

@@ -109,6 +109,7 @@ class Recipe(_Section, frozen=True):
     start_from: str = ""  # A model to fine-tune, which then sets the backbone and the input size.
     keep_attributes: bool = True  # Those of the starting model that the data does not label.
     attributes: tuple[str, ...] = ()  # Empty: all that the data labels
+    synthetic_negatives: bool = True  # They train `is_crop`, even without --others.
     input_size: InputSize | None = None  # None: by the shape of the crops
     epochs: Annotated[int, Meta(ge=0, le=100_000)] = 0  # 0: by the number of crops
     batch_size: Annotated[int, Meta(ge=2)] = 64
