@@ -38,7 +38,7 @@ class Trial:
 
     def recipe(self) -> Recipe:
         path = RECIPES / f"{self.recipe_name}.toml"
-        recipe = read_recipe(path, loss=self.loss)
+        recipe = replace(read_recipe(path, loss=self.loss), synthetic_negatives=False)
         return replace(recipe, seed=self.seed, loss=replace(recipe.loss, **dict(self.settings)))
 
 
@@ -53,7 +53,7 @@ MAIN = {
 }
 # Identities would undo most single flips for any loss's thresholds, so these go without.
 EVERY_LOSS = {
-    loss: [Trial(SMALL, loss, noise, settings=ALONE) for noise in (0, 0.2, 0.4)] for loss in LOSSES
+    loss: [Trial(SMALL, loss, noise, settings=ALONE) for noise in (0, 0.2)] for loss in LOSSES
 }
 REAL_MISTAKES = {
     loss: [

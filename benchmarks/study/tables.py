@@ -99,7 +99,7 @@ def with_tables(page: str, results: dict[str, dict[str, float]]) -> str:
             ["Without", *noisy],
             *([part, *(ablated(trials, part) for trials in noisy.values())] for part in PARTS),
         ],
-        "losses": by_loss(plan.EVERY_LOSS, "Published labels", "20% flipped", "40% flipped"),
+        "losses": by_loss(plan.EVERY_LOSS, "Published labels", "20% flipped"),
         "losses beside the paper": beside_paper(
             {f"`{loss}`": plan.EVERY_LOSS[loss][:1] for loss in PAPER_LOSSES}, PAPER_LOSSES.values()
         ),
