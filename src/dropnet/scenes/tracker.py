@@ -29,24 +29,31 @@ class Tracklet:
     """One person's box, under a Kalman filter of constant velocity, and their appearance."""
 
     def __init__(self, box: Floats, time: float, appearance: Floats) -> None:
-        self.box, self.time = box, time  # The box is its centre's x and y, its width and height.
+        self.box, self.time = box.copy(), time  # Its centre's x and y, its width and its height.
         self.velocity: Floats = np.zeros(2)
-        self.covariance: Floats = np.diag([_CENTRE**2, _SPEED**2])  # the same for x and y
+        # The variances of the place and the speed, and their covariance, are the same for x and y.
+        self.variance, self._speed_variance, self._covariance = _CENTRE**2, _SPEED**2, 0.0
         self.appearance, self.is_confirmed = appearance, False
         self.frames = self._crops = 1
 
     def predict(self, seconds: float) -> None:
-        step = np.array([[1, seconds], [0, 1]])
-        noise = np.array([[seconds**3 / 3, seconds**2 / 2], [seconds**2 / 2, seconds]])
-        self.box = self.box + np.append(seconds * self.velocity, (0, 0))
-        self.covariance = step @ self.covariance @ step.T + _SPEED_CHANGE**2 * noise
+        self.box[:2] += seconds * self.velocity
+        speed, noise = self._speed_variance, _SPEED_CHANGE**2 * seconds
+        self.variance += seconds * (2 * self._covariance + seconds * (speed + noise / 3))
+        self._covariance += seconds * (speed + noise / 2)
+        self._speed_variance += noise
 
-    def correct(self, box: Floats, time: float, appearance: Floats) -> None:
-        error, gain = box - self.box, self.covariance[0] / (self.covariance[0, 0] + _CENTRE**2)
-        self.box, self.velocity = self.box + gain[0] * error, self.velocity + gain[1] * error[:2]
-        self.covariance = self.covariance - np.outer(gain, self.covariance[0])
+    def correct(self, box: Floats, time: float) -> None:
+        error, spread = box - self.box, self.variance + _CENTRE**2
+        gain, speed_gain = self.variance / spread, self._covariance / spread
+        self.box += gain * error
+        self.velocity += speed_gain * error[:2]
+        self._speed_variance -= speed_gain * self._covariance
+        self.variance, self._covariance = (1 - gain) * self.variance, (1 - gain) * self._covariance
         self.time, self.frames = time, self.frames + 1
-        self._crops = min(self._crops + int(np.isfinite(appearance).any()), _REMEMBERED_CROPS)
+
+    def remember(self, appearance: Floats) -> None:
+        self._crops = min(self._crops + 1, _REMEMBERED_CROPS)
         mean = self.appearance + (appearance - self.appearance) / self._crops
         # Of a number and NaN, fmax takes the number.
         self.appearance = np.where(np.isnan(mean), np.fmax(self.appearance, appearance), mean)
@@ -75,7 +82,7 @@ class Tracker:
         tracklets, corners = self.tracklets, seen.found.xyxy.reshape(-1, 2, 2)
         self._boxes = np.hstack([corners.mean(axis=1), (corners[:, 1] - corners[:, 0]).clip(1)])
         expected = np.reshape([t.box for t in tracklets], (-1, 1, 4))
-        spread = np.reshape([t.covariance[0, 0] + _CENTRE**2 for t in tracklets], (-1, 1))
+        spread = np.reshape([t.variance + _CENTRE**2 for t in tracklets], (-1, 1))
         errors = ((self._boxes - expected) / expected[..., 3:]) ** 2
         surprise = errors[..., :2].sum(axis=2) / spread + errors[..., 2:].sum(axis=2) / _SIZE**2
         self._costs = surprise / 2 + np.log(spread / _CENTRE**2)  # [tracklets, rows]
@@ -102,10 +109,14 @@ class Tracker:
         # A hidden person comes before a newcomer, who may be that person half hidden.
         for allowed in (fits & confirmed, fits, self._is_close & ~seen.has_crop):
             self._match(matches, costs, allowed)
+        scored = np.flatnonzero(np.isfinite(appearances).any(axis=1)).tolist()
         for row, tracklet in matches.items():
-            tracklet.correct(self._boxes[row], seen.time, appearances[row])
-            if np.isfinite(own := squares[tracklets.index(tracklet), row]).any():
-                self._usual += (np.nanmean(own) - self._usual) / _REMEMBERED_CROPS
+            tracklet.correct(self._boxes[row], seen.time)
+            if row in scored:
+                tracklet.remember(appearances[row])
+                own = squares[tracklets.index(tracklet), row]
+                if len(own := own[np.isfinite(own)]):
+                    self._usual += (own.mean() - self._usual) / _REMEMBERED_CROPS
         # A box over someone who was just lost most often holds a part of them, or two people.
         lost = [t for t in tracklets if t.is_confirmed and 0 < seen.time - t.time <= _JUST_LOST]
         offsets = np.abs(np.reshape([t.box[:2] for t in lost], (-1, 1, 2)) - self._boxes[:, :2])
