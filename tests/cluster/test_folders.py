@@ -86,12 +86,15 @@ def test_a_folder_that_lacks_a_part_is_neither_finished_nor_read(folder):
 
 
 def test_planning_holds_few_paths_in_memory(tmp_path):
-    folder = ParquetFolder(open_store(str(tmp_path)))
-    tracemalloc.start()
-    plan = folder.plan(f"{number:0100}" for number in range(100_000))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 3_000_000  # All paths take 15 MB.
+    peaks = []
+    for name in "ab":  # pathlib interns names, and Python's table of those may grow by 8 MB, once.
+        (tmp_path / name).mkdir()
+        folder = ParquetFolder(open_store(str(tmp_path / name)))
+        tracemalloc.start()
+        plan = folder.plan(f"{number:0100}" for number in range(100_000))
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert min(peaks) < 3_000_000  # All paths take 15 MB.
     paths = [path for part in range(plan.parts) for path in folder.paths(plan, part)]
     assert list(map(int, paths)) == list(range(100_000))
 

@@ -29,6 +29,7 @@ pytestmark = pytest.mark.slow
 
 RECIPE = """epochs = 30
 batch_size = 16
+synthetic_negatives = false
 distillation = { views = 512 }
 optimiser = { learning_rate = 0.005 }"""
 KINDS = [(0, 0), (0, 1), (1, 0), (1, 1)]
@@ -98,8 +99,8 @@ def test_the_old_attributes_are_kept_with_their_thresholds_and_terms(tiny_model,
     assert dropnet("export", tmp_path / "run", "--out", tmp_path / "model").returncode == 0
 
     tagger, plain = Tagger(tmp_path / "model"), figures_of(KINDS)
-    assert tagger.attributes == ("red_top", "green_bottom", "stripe", "is_crop")
-    assert [r.vector for r in tagger.tag(plain)] == [[*kind, 0, 1] for kind in KINDS]
+    assert tagger.attributes == ("red_top", "green_bottom", "stripe")
+    assert [r.vector for r in tagger.tag(plain)] == [[*kind, 0] for kind in KINDS]
     assert all("stripe" in r.tags for r in tagger.tag(map(with_stripe, plain)))
     new = tagger.model.spec
     assert new.thresholds["f1"]["red_top"] == spec["thresholds"]["f1"]["red_top"]
@@ -108,8 +109,9 @@ def test_the_old_attributes_are_kept_with_their_thresholds_and_terms(tiny_model,
 
 def test_the_old_attributes_go_when_asked(tiny_model, stripes, tmp_path):
     options = {"start_from": str(tiny_model), "drop_attributes": True, "epochs": 1}
-    run = run_text(RECIPE, stripes, tmp_path / "run", **options)
-    assert run.vocabulary.attributes == ("stripe", "is_crop")
+    assert run_text(RECIPE, stripes, tmp_path / "run", **options).vocabulary.attributes == (
+        "stripe",
+    )
 
 
 def test_a_run_that_keeps_outputs_moves_the_backbone_less(tiny_model, stripes, tmp_path):
