@@ -23,7 +23,7 @@ def record(source, hat=0.1, backpack=0.1, upper_red=0.1, **place):
     return Result(source, [name for name in NAMES if scores[name] >= 0.5], vector, scores, **place)
 
 
-def write_results(name, results, models=None, marks=None):
+def write_results(name, results, models=None, marks=None, job_lines=()):
     """`models` has each model's attributes, by its name."""
     about = tuple(
         ModelInfo(model, "0" * 64, model, "fp32", tuple(names), marks or {})
@@ -32,7 +32,7 @@ def write_results(name, results, models=None, marks=None):
     attributes = tuple(dict.fromkeys(name for model in about for name in model.attributes))
     lines = any(result.track and result.track.crossings for result in results)
     layout = ResultLayout(attributes, about, has_boxes=True, has_crossings=lines)
-    with open_result_file(Path(name), layout, {"job": 1}) as file:
+    with open_result_file(Path(name), layout, {"lines": [*job_lines]}) as file:
         file.add(file.encode(as_batches(results, attributes)))
     return Path(name)
 

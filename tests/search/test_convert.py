@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from PIL import ExifTags, Image
 from support import PEOPLE
 
+from dropnet.data import read_data_set
 from dropnet.images import decode
 from dropnet.results import Reason, Result, Track
 
@@ -128,6 +129,23 @@ def test_a_photograph_in_which_nobody_is_found_any_more_loses_our_entries(conver
     shutil.copy("a.jpg", "b.jpg")
     convert([Result("a.jpg", withheld=Reason("nothing_detected", "")), face("b.jpg")])
     assert b"smiling" not in Path("a.jpg.xmp").read_bytes()
+
+
+@pytest.mark.parametrize("name", ["r.jsonl", "r.csv", "r.parquet"])
+def test_an_error_leaves_a_sidecar_as_it_is(name, convert):
+    convert([face()])
+    shutil.copy("a.jpg", "b.jpg")
+    convert([Result("a.jpg", error=Reason("unreadable_image", "Cut.")), face("b.jpg")], name=name)
+    assert b"smiling" in Path("a.jpg.xmp").read_bytes()
+
+
+def test_a_sidecar_that_may_be_another_pictures_is_not_copied(convert):
+    Path("a.xmp").write_text(SIDECAR, encoding="utf-8")
+    Image.new("RGB", (100, 50)).save("a.png")
+    convert([face(), face("a.png")])
+    assert Path("a.xmp").read_text(encoding="utf-8") == SIDECAR
+    for content in (Path(f"a.{suffix}.xmp").read_bytes() for suffix in ("jpg", "png")):
+        assert b"smiling" in content and b"Ann" not in content
 
 
 def test_a_region_of_ours_that_was_given_a_name_stays(convert):
@@ -248,15 +266,32 @@ def test_a_box_is_turned_back_after_rotate(degrees, convert):
     assert [area[key] for key in "XYWH"] == [0.2] * 4
 
 
-def test_a_photograph_that_has_shrunk_is_refused(convert):
-    assert "Tag it again" in convert([face(box=[0, 0, 101, 50])], status=1).stderr
+@pytest.mark.parametrize("to", ["xmp", "coco", "crops"])
+def test_a_photograph_that_has_shrunk_is_refused(to, convert, record):
+    assert "Tag it again" in convert([record("a.jpg", box=[0, 0, 101, 50])], to, status=1).stderr
+
+
+def test_coco_lists_a_picture_of_nobody(convert):
+    shutil.copy("a.jpg", "b.jpg")
+    convert([Result("a.jpg", withheld=Reason("nothing_detected", "")), face("b.jpg")], "coco")
+    written = json.loads(Path("r.coco.json").read_text())
+    assert [image["file_name"] for image in written["images"]] == ["a.jpg", "b.jpg"]
+    assert [box["image_id"] for box in written["annotations"]] == [2]
+
+
+def test_the_crops_of_a_track_are_one_persons_and_model_labelled(convert, record):
+    tracks = [Track(number, 0, 1, 2) for number in (7, 8, 7)]
+    convert([record("a.jpg", 0.9, box=FACE, track=track) for track in tracks], "crops")
+    crops = read_data_set(Path("r-crops/labels.csv")).train
+    assert crops.people().tolist() == [0, 1, 0]
+    assert [source.labelled_by for source in crops.sources] == ["own"]
 
 
 def test_crops_come_with_a_label_table(people, convert):
     convert(people, "crops")
     with Path("r-crops/labels.csv").open(newline="") as file:
         rows = list(csv.reader(file))
-    assert rows == [
+    assert rows[1:] == [
         ["image", "hat", "upper_red"],
         ["./=b.jpg.1.jpg", "1", "0"],
         ["a.jpg.1.jpg", "1", ""],

@@ -189,3 +189,11 @@ def test_memory_is_flat(name, record, write_results, count, monkeypatch):
 
     peak(1)
     assert peak(2000) < peak(200) + 100_000
+
+
+@in_each_format
+def test_a_crossing_outside_the_zone_counts_in_its_own_time(name, record, write_results, count):
+    person = record("v.mp4", **seen(1, 0, 0.4, crossings=[Crossing("door", 3.7, "left")]))
+    write_results(name, [person], job_lines=["door", "gate"])
+    rows = count(name, "--after", "2.5", "--before", "4.5")
+    assert (rows["door left"]["crossings"], rows["gate"]["crossings"]) == ("1", "0")

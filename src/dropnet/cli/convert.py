@@ -48,7 +48,7 @@ def convert(
         writer: Sidecars | Coco | Crops = Sidecars(out, subjects)
     else:
         out = out or Path(results.stem + (".coco.json" if to == "coco" else "-crops"))
-        writer = Coco(out) if to == "coco" else Crops(out)
+        writer = Coco(out) if to == "coco" else Crops(out, read_models(results))
 
     def with_subjects() -> Iterator[Result]:
         for record in records:
@@ -70,7 +70,9 @@ def convert(
                     raise DropnetError("Only local files can be converted.")
                 if scored and not photo.is_file():
                     raise DropnetError(f"There is no such file. {ADVICE}")
-                if scored or (to == "xmp" and photo.is_file()):
+                # An error says nothing about the picture, while nobody being found there does.
+                is_empty = photo.is_file() and not any(record.error for record in group)
+                if scored or is_empty:
                     writer.add(photo, name_under(photo, folder), scored)
                 done += bool(scored)
             except (DropnetError, PermissionError) as error:
@@ -80,8 +82,9 @@ def convert(
         writer.write()
     if records.cut_off:
         log(find.CUT_OFF)
+    target = f" to {out or 'sidecars beside them'}" if done else ""
     log(
-        f"Files converted to {out or 'sidecars beside them'}: {done:,}. Failed: {failed:,}. "
+        f"Files converted{target}: {done:,}. Failed: {failed:,}. "
         f"Records that are withheld or errors: {records.unscored:,}."
     )
     if failed:

@@ -35,13 +35,14 @@ def count(
     from dropnet.search.query import Query, parse_time
     from dropnet.search.ranking import Ranking, matches_of
     from dropnet.search.reading import Records, read_blocks
+    from dropnet.tagging.journal import read_lines
 
     suffix = output and output.suffix.lower()
     if suffix not in (None, ".csv", ".html"):
         raise DropnetError(f"{output} must end in .csv or .html.")
     conditions = find.read_conditions(results, attributes, without)
     query = Query(conditions, min_score, parse_time(after), parse_time(before))
-    counts = Counts(query, None if every is None else parse_duration(every))
+    counts = Counts(query, None if every is None else parse_duration(every), read_lines(results))
     find.note_if_unfinished(results)
     records, found = Records(read_blocks(results, list(query.asked))), Ranking[None]()
     for block in people_in(records, list(query.asked)):

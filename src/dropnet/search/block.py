@@ -24,6 +24,7 @@ class Block(NamedTuple):
     """Consecutive records as columns. What is slow to build is a function of the wanted rows."""
 
     scored: Decisions  # [N], false for error and withheld records
+    failed: Decisions  # [N], true for error records
     tagged: dict[str, Decisions]  # [N] for each attribute that was named
     scores: dict[str, Scores]  # likewise; NaN where it is unknown, or the model lacks it
     sources: Callable[[Indices], list[str]]
@@ -83,7 +84,10 @@ def decisions_of(result: Result) -> dict[str, bool | None]:
 
 def span_of(result: Result) -> tuple[float | None, float | None]:
     """The first and last second of a track, or the time of a single frame."""
-    return (result.track.start, result.track.end) if result.track else (result.time, result.time)
+    if not (track := result.track):
+        return result.time, result.time
+    times = [track.start, track.end, *(crossing.time for crossing in track.crossings or ())]
+    return min(times), max(times)  # A line may lie outside the zone, to which the ends belong.
 
 
 def unreliable_in(models: Collection[ModelInfo]) -> frozenset[str] | None:

@@ -7,8 +7,8 @@ Each writer's `add` takes a file, its name under an output folder, and its score
 import csv
 import io
 import os
-from collections import Counter
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -18,17 +18,20 @@ import msgspec
 from msgspec.structs import replace
 from PIL import ExifTags, Image, IptcImagePlugin
 
+from dropnet.data.table.grid import credit_row
 from dropnet.errors import DropnetError, ImageError
 from dropnet.files import path_text, write_atomically
 from dropnet.formats.tables import as_text
-from dropnet.images import count_pixels, is_video
-from dropnet.model.spec import CROP_ATTRIBUTE, SUBJECTS
+from dropnet.images import SUFFIXES, VIDEO_SUFFIXES, count_pixels, is_video
+from dropnet.model.spec import CROP_ATTRIBUTE, SUBJECTS, DataSource
 from dropnet.model_folder import ModelFolder
 from dropnet.record_crops import crops_of
 from dropnet.results import Result
 from dropnet.search.block import decisions_of
+from dropnet.search.people import track_of
 from dropnet.search.xmp import BLANK, Packet
 from dropnet.tagging.journal import read_models
+from dropnet.tagging.layout import ModelInfo
 
 _NO_XMP = (SyntaxError, LookupError, ValueError, RecursionError)
 _IPTC_KEYWORDS = (2, 25)
@@ -104,6 +107,10 @@ class _Photo(NamedTuple):
             x1, y1, x2, y2, width, height = y1, width - x2, y2, width - x1, height, width
         return [x1, y1, x2, y2]
 
+    def check(self, records: Iterable[Result]) -> None:
+        for record in records if any(self.size) else ():  # A video's size is not read.
+            self.box(record)
+
     def area(self, record: Result) -> list[float]:
         """MWG's centre, width and height, as shares of the picture before EXIF's rotation."""
         x1, y1, x2, y2 = (a / side for a, side in zip(self.box(record), self.size * 2, strict=True))
@@ -119,27 +126,35 @@ def _iptc_text(word: bytes) -> str:
     return word.decode("latin-1")
 
 
-def _stems(folder: Path) -> Counter[str]:
-    return Counter(file.stem for file in folder.iterdir() if file.suffix.lower() != ".xmp")
+def _by_stem(folder: Path) -> dict[str, list[Path]]:
+    files = defaultdict(list)
+    for file in folder.iterdir():
+        if file.suffix.lower() != ".xmp":
+            files[file.stem].append(file)
+    return files
 
 
 class Sidecars:
     """`subjects` are those whose earlier entries are replaced."""
 
     def __init__(self, out: Path | None, subjects: set[str]) -> None:
-        self._out, self._subjects, self._stems = out, subjects, lru_cache(8)(_stems)
+        self._out, self._subjects, self._by_stem = out, subjects, lru_cache(8)(_by_stem)
 
     def add(self, photo: Path, name: Path, records: list[Result]) -> None:
         names = [f"{stem}.{end}" for stem in (photo.name, photo.stem) for end in ("xmp", "XMP")]
         sidecar = Path(f"{self._out / name if self._out else photo}.xmp")
         earlier = next(filter(Path.exists, [sidecar, *map(photo.with_name, names)]), None)
+        # Lightroom's a.xmp may belong to a.cr2, which shows the same, or to a.png, which need not.
+        is_short = earlier is not None and earlier.stem == photo.stem
+        others = {*self._by_stem(photo.parent)[photo.stem]} - {photo} if is_short else set()
+        if any(other.suffix.lower() in (*SUFFIXES, *VIDEO_SUFFIXES) for other in others):
+            earlier = None
         if not (records or earlier):
             return
-        # Lightroom's a.xmp may belong to a.cr2, and not to a.jpg.
-        if earlier and not self._out:
-            is_own = earlier.stem == photo.name or self._stems(photo.parent)[photo.stem] < 2
-            sidecar = earlier if is_own else sidecar
+        if earlier and not (self._out or others):
+            sidecar = earlier
         about = _Photo.of(photo)
+        about.check(records)
         last = {r.track.id if r.track else -number: r for number, r in enumerate(records, 1)}
         try:
             # digiKam ignores the XMP inside a photograph with a sidecar, so a new one copies it.
@@ -169,6 +184,8 @@ class Coco:
 
     def add(self, photo: Path, name: Path, records: list[Result]) -> None:
         if is_video(photo.name):
+            if not records:
+                return
             raise DropnetError("COCO lists only images. For a video, use --to crops.")
         about = _Photo.of(photo)
         boxes, (width, height) = list(map(about.box, records)), about.size
@@ -197,26 +214,44 @@ class Coco:
 class Crops:
     """A JPEG file for each record, and a label table for each model's attributes."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._tables: dict[tuple[str, ...], list[bytes]] = {}
+    def __init__(self, folder: Path, models: Sequence[ModelInfo]) -> None:
+        self._folder, self._models = folder, models
+        self._tables: dict[tuple[str, ...], list[tuple[bytes, int | None]]] = {}
+        self._people: dict[object, int] = {}  # a number for each track
 
     def add(self, photo: Path, name: Path, records: list[Result]) -> None:
+        if records:
+            _Photo.of(photo).check(records)
         for index, crop in crops_of([replace(record, source=str(photo)) for record in records]):
             if isinstance(crop, ImageError):
                 raise crop
-            record, encoded = records[index], io.BytesIO()
+            record, encoded, person = records[index], io.BytesIO(), None
             Image.fromarray(crop).save(encoded, "JPEG", quality=95, subsampling=0)
             file, labels = f"{name.as_posix()}.{index + 1}.jpg", _labels(record)
             write_new(self._folder / file, encoded.getvalue())
             cells = ("" if yes is None else int(yes) for yes in labels.values())
             row = csv_bytes([[as_text(path_text(file), guard="./"), *cells]])
-            self._tables.setdefault(tuple(labels), []).append(row)
+            if track := track_of(record):
+                person = self._people.setdefault(track, len(self._people) + 1)
+            self._tables.setdefault(tuple(labels), []).append((row, person))
 
     def write(self) -> None:
         for number, (names, rows) in enumerate(self._tables.items(), 1):
             table = self._folder / ("labels.csv" if number == 1 else f"labels-{number}.csv")
-            write_new(table, b"".join([csv_bytes([["image", *map(as_text, names)]]), *rows]))
+            header, lines = ["image", *map(as_text, names)], [row for row, _ in rows]
+            if any(person for _, person in rows):  # Training must keep a track's crops together.
+                header.insert(0, "identity")
+                lines = [f"{person or ''},".encode() + row for row, person in rows]
+            credit = map(as_text, credit_row(self._source(names)))
+            write_new(table, b"".join([csv_bytes([credit, header]), *lines]))
+
+    def _source(self, names: Sequence[str]) -> DataSource:
+        """Says that the labels are a model's, and passes on its terms."""
+        model = next((each for each in self._models if {*names} <= {*each.attributes}), None)
+        name, terms = model.name if model else "a dropnet model", "Those of the model"
+        with suppress(DropnetError):
+            terms = ModelFolder.open(model.path).spec.terms.removesuffix(".") if model else terms
+        return DataSource("Tagged crops", "Their owner", terms, labelled_by=name)
 
 
 def _labels(record: Result) -> dict[str, bool | None]:

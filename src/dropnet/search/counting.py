@@ -3,6 +3,7 @@
 import re
 import time
 from collections import Counter, defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import NamedTuple
@@ -50,8 +51,8 @@ class Count:
 
 
 class Counts:
-    def __init__(self, query: Query, every: int | None) -> None:
-        self._query, self._every = query, every
+    def __init__(self, query: Query, every: int | None, lines: Collection[str] = ()) -> None:
+        self._query, self._every, self._lines = query, every, lines
         self._counts: defaultdict[Group, Count] = defaultdict(Count)
         self._starts: dict[str, range] = {}  # of each source's intervals
         self._tags = set(query.asked)
@@ -90,9 +91,11 @@ class Counts:
 
     def rows(self) -> dict[Group, Count]:
         """The totals come first. Each source has all intervals from its first to its last."""
+        uncrossed = {*self._lines} - {group.line for group in self._counts}
+        known = (*self._counts, *(Group(line=line) for line in uncrossed))
         groups = (
             Group(*series, label)
-            for series in sorted({group[:3] for group in self._counts})
+            for series in sorted({group[:3] for group in known})
             for label in (map(_label, self._starts[series[0]]) if series[0] else [""])
         )
         return {group: self._counts.get(group) or Count() for group in groups}

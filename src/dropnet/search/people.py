@@ -29,7 +29,7 @@ def spans_models(blocks: Iterable[Block]) -> bool:
 
 def people_in(records: Records, names: Sequence[str]) -> Iterator[Block]:
     """Blocks that have a record for each person. `names` are the attributes of the query."""
-    groups = grouped((record for record in records if record.scores), _person_of, _track_of)
+    groups = grouped((record for record in records if record.scores), _person_of, track_of)
     people = (_joined(parts) for group in groups for parts in _runs(group))
     while some := list(islice(people, _PEOPLE_IN_BLOCK)):
         yield block_of(some, names, records.unreliable)
@@ -48,7 +48,7 @@ def _person_of(record: Result) -> object:
     return None if record.person is None else (record.source, record.person)
 
 
-def _track_of(record: Result) -> object:
+def track_of(record: Result) -> object:
     """In live input, ids start again in each run, so the start tells two tracks apart."""
     track = record.track
     return track and (recording_of(record), record.model, track.id, track.state and track.start)

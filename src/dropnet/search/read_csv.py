@@ -156,6 +156,7 @@ class _Table:
             unreliable = frozenset(name for cell in lists for name in _names_in(cell))
         return Block(
             np.array(scored, bool),
+            np.array([bool(row[error].strip()) for row in rows], bool),
             tagged,
             scores,
             sources=lambda chosen: [self._source(rows[row]) for row in chosen.tolist()],

@@ -97,6 +97,7 @@ def block_of(
     ]
     return Block(
         np.array(scored, bool),
+        np.array([result.error is not None for result in results], bool),
         {n: np.array([n in found for found in positives], bool) for n in names},
         {n: np.array([_known_score(r, n) if ok else None for ok, r in rows], float) for n in names},
         sources=lambda chosen: [results[row].source for row in chosen.tolist()],

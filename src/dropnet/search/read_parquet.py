@@ -15,7 +15,15 @@ import pyarrow.parquet as pq
 from dropnet.arrays import Embeddings, Floats, Indices
 from dropnet.errors import DropnetError
 from dropnet.results import Result
-from dropnet.search.block import NO_RECORD, Block, check_names, check_scores, checked, unreliable_in
+from dropnet.search.block import (
+    NO_RECORD,
+    Block,
+    check_names,
+    check_scores,
+    checked,
+    span_of,
+    unreliable_in,
+)
 from dropnet.tagging.layout import ModelInfo
 from dropnet.tagging.parquet import METADATA_KEY
 from dropnet.tagging.parquet_folder import ParquetFolder
@@ -103,6 +111,8 @@ def _block(
         if "time" not in batch.schema.names:
             return np.full((len(rows), 2), np.nan)
         with _as_damage(path):
+            if "crossings" in (field.name for field in batch["track"].type):
+                return np.array([*map(span_of, records(rows))], float).reshape(-1, 2)
             ends = [pc.struct_field(batch["track"], [end]) for end in ("start", "end")]
             return np.column_stack([pc.coalesce(end, batch["time"]).take(rows) for end in ends])
 
@@ -128,4 +138,5 @@ def _block(
         )
         for name in names:
             scores[name][rows[np.array(pc.equal(listed, name), bool)]] = np.nan
-    return Block(scored, tagged, scores, sources, records, spans, unreliable, embeddings)
+    failed = np.array(batch["error"].is_valid())
+    return Block(scored, failed, tagged, scores, sources, records, spans, unreliable, embeddings)

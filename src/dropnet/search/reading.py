@@ -12,7 +12,7 @@ from msgspec import msgpack
 
 from dropnet.errors import DropnetError
 from dropnet.files import journal_path
-from dropnet.results import Result
+from dropnet.results import Reason, Result
 from dropnet.search import read_csv, read_json
 from dropnet.search.block import Block
 from dropnet.tagging.storage import is_url
@@ -35,7 +35,7 @@ def read_blocks(path: Path, names: Sequence[str], *, embeddings: bool = False) -
 
 @dataclass
 class Records:
-    """Yields a file's records. Of an error or a withheld one, it gives only the source."""
+    """Yields a file's records. An error or a withheld one gets only its source and its kind."""
 
     blocks: Iterable[Block]
     unscored: int = 0
@@ -48,9 +48,11 @@ class Records:
             if block.unreliable is not None:
                 self.unreliable = block.unreliable.union(self.unreliable or ())
             yield from block.records(np.flatnonzero(block.scored))
-            for source in filter(str.strip, block.sources(np.flatnonzero(~block.scored))):
-                self.unscored += 1
-                yield Result(source)
+            rows = np.flatnonzero(~block.scored)
+            for source, failed in zip(block.sources(rows), block.failed[rows], strict=True):
+                if source.strip():
+                    self.unscored += 1
+                    yield Result(source, error=Reason("", "") if failed else None)
 
 
 def grouped(

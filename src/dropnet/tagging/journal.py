@@ -226,6 +226,11 @@ def read_models(result_file: Path) -> list[ModelInfo]:
     return []
 
 
+def read_lines(result_file: Path) -> list[str]:
+    """The names of the job's `--line` options, if they are known."""
+    return [*json.loads(_peek(result_file, "settings") or "{}").get("lines", ())]
+
+
 def read_folder(result_file: Path) -> str | None:
     """The working folder of the job, from which relative sources start, if it is known."""
     folder = _peek(result_file, "folder")
