@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -69,6 +70,7 @@ def test_a_zone_goes_by_the_feet():
         ({"zone": "0,0,0.5,1"}, "in pixels"),
         ({"zone": "0,0,nan,9"}, "in pixels"),
         ({"zone": "0,0,5,5,9,9"}, "no area"),
+        ({"zone": "0,0,768,0,0,576,768,576"}, "edges cross"),
         ({"line": ["1,2,3,4"]}, "a name of its own"),
         ({"line": ["a=1,2,3,4", "a=5,6,7,8"]}, "a name of its own"),
         ({"line": ["a=5,5,5,5"]}, "two different ends"),
@@ -142,6 +144,23 @@ def test_a_line_outside_the_picture_is_named_once(tagger, caplog):
     assert caplog.messages == [
         "The line 'gate' lies outside the picture, which is 256 x 160 pixels."
     ]
+
+
+def test_a_zone_outside_the_picture_is_named(tagger, caplog):
+    TrackTagger(tagger, zone=[300, 0, 900, 99]).update(np.zeros((160, 256, 3), np.uint8), [])
+    assert caplog.messages == ["The zone lies outside the picture, which is 256 x 160 pixels."]
+
+
+def test_a_line_through_a_folder_of_frames_needs_their_rate(plain_tagger):
+    _, listing = write_walk()
+    Path("frames").mkdir()
+    for number, pixels in enumerate(walk(), 1):
+        Image.fromarray(pixels).save(f"frames/{number:06}.png")
+    job = partial(given_job, plain_tagger, ImageWalk([Path("frames")]), listing)
+    with pytest.raises(DropnetError, match="--fps"):
+        job(zone_and_lines=ZoneAndLines(lines=DOOR))
+    red = records(job(zone_and_lines=ZoneAndLines(lines=DOOR), fps=10))[-2]
+    assert red.track.crossings == [Crossing("door", 1, "right")]
 
 
 @pytest.mark.parametrize("pool", [True, False])

@@ -55,7 +55,11 @@ Tiles = Annotated[
     _option(help="Tiles across a picture, to find small people. 1 is none. Default: by its size."),
 ]
 Fps = Annotated[
-    float | None, _option(help="The most frames to look at in a second of video. Default: 10.")
+    float | None,
+    _option(
+        help="The most frames to look at in a second of video (default: 10). "
+        "With --boxes, the rate of a folder's frames (default: 25)."
+    ),
 ]
 Motion = Annotated[bool, _option(help="In video, detect only where the picture has changed.")]
 Rotate = Annotated[
@@ -107,10 +111,10 @@ class SceneOptions:
             raise DropnetError("Give --boxes or --detect, not both.")
         if not self.boxes and (self.classes or not self.pool):
             raise DropnetError(f"--{'class' if self.classes else 'no-pool'} needs --boxes.")
-        for name in ("detector", "margin", "tiles", "fps"):
+        for name in ("detector", "margin", "tiles"):
             if getattr(self, name) not in (None, []) and not self.detect:
                 raise DropnetError(f"--{name} needs --detect.")
-        for name in ("subject", "min_confidence", "annotate", "rotate", "zone", "line"):
+        for name in ("subject", "min_confidence", "annotate", "rotate", "zone", "line", "fps"):
             if getattr(self, name) not in (None, []) and not (self.boxes or self.detect):
                 raise DropnetError(f"--{name.replace('_', '-')} needs --boxes or --detect.")
         if not (self.motion or self.detect):
@@ -205,6 +209,7 @@ class SceneOptions:
             self._annotator(files),
             pool=self.pool,
             rotate=self.rotate,
+            fps=self.fps,
             zone_and_lines=self._zone_and_lines(),
         )
         if listing.left_out:

@@ -124,7 +124,7 @@ class Video:
                 progress = min(time / length, 0.999) if length else 0
                 yield Frame(number, round(time, 3), progress, picture, renderer)
         if self._may_have_lost_frames(stream) and 0 < gaps.count <= max(_MOST_GAPS * number, 1):
-            self._damaged(f"Frames are missing before frame {gaps.first:,}.")
+            self._damaged(f"Frames are missing before frame {gaps.first:,}, or recording paused.")
         # Most containers state only the length of their longest stream, which may be the sound.
         end = due if container.format.name.startswith(("mov", "avi")) else max(due, self._end)
         if end < length - _MISSING_SECONDS - step:

@@ -31,12 +31,20 @@ class ZoneAndLines:
             self.settings["lines"] = {name: ends.tolist() for name, ends in self.lines.items()}
 
     def check_fit(self, width: int, height: int) -> None:
-        """Warns of a line that nobody can cross, such as one drawn on a camera's larger stream."""
-        for name, ends in self.lines.items() if (width, height) not in self._sizes else ():
-            if not cv2.clipLine((0, 0, width, height), *ends.astype(int).tolist())[0]:
-                message = "The line %r lies outside the picture, which is %d x %d pixels."
-                logging.getLogger("dropnet").warning(message, name, width, height)
+        """Warns of what lies outside the picture, as when it was drawn on a larger stream."""
+        if (width, height) in self._sizes:
+            return
         self._sizes.add((width, height))
+        outside = [
+            f"line {name!r}"
+            for name, ends in self.lines.items()
+            if not cv2.clipLine((0, 0, width, height), *ends.astype(int).tolist())[0]
+        ]
+        if (zone := self.zone) is not None:
+            outside += ["zone"] * any((zone.min(0) >= (width, height)) | (zone.max(0) < 0))
+        for what in outside:
+            message = "The %s lies outside the picture, which is %d x %d pixels."
+            logging.getLogger("dropnet").warning(message, what, width, height)
 
     def keeps(self, box: Sequence[int] | None) -> bool:
         """False for someone who stands outside the zone."""
@@ -103,6 +111,11 @@ def _polygon(points: Floats) -> Floats:
         points = np.column_stack([points[[0, 1, 1, 0], 0], points[[0, 0, 1, 1], 1]])
     if np.linalg.matrix_rank(points - points[0]) < 2:
         raise DropnetError("The zone has no area. Give a polygon's corners, or two of a rectangle.")
+    edges, offsets = np.roll(points, -1, axis=0) - points, points - points[:, None]
+    sides = edges[:, :1] * offsets[..., 1] - edges[:, 1:] * offsets[..., 0]  # [edges, corners]
+    straddles = sides * np.roll(sides, -1, axis=1) < 0
+    if (straddles & straddles.T).any():
+        raise DropnetError("The zone's edges cross. Give its corners in their order around it.")
     return points
 
 

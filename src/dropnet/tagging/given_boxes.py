@@ -56,9 +56,10 @@ class GivenBoxes:
         *,
         pool: bool = True,
         rotate: int | None = None,
+        fps: float | None = None,
         zone_and_lines: ZoneAndLines | None = None,
     ) -> None:
-        self._annotator, self._rotate = annotator, rotate
+        self._annotator, self._rotate, self._rate = annotator, rotate, fps or DEFAULT_RATE
         self._zone_and_lines = zone_and_lines or ZoneAndLines()
         paths = list(files)
         self.matches = matches = match(listing, paths, files.paths)
@@ -81,6 +82,11 @@ class GivenBoxes:
             )
         # Ids are pooled within a video, or within the images that are one video's frames.
         stills = [path for path in self.files if self.pools and not is_video(path)]
+        if fps and not stills:
+            raise DropnetError("With --boxes, --fps is for images whose boxes have track ids.")
+        if stills and self._zone_and_lines.lines and not fps:
+            raise DropnetError("--line needs the times of these images. Give their rate in --fps.")
+        self.settings |= {"fps": fps} if fps else {}
         stated = [next((box.recording for box in matches.boxes[path]), "") for path in stills]
         frames = list(map(Path, stills))
         stated = stated if any(stated) else series_of(frames)
@@ -138,7 +144,7 @@ class GivenBoxes:
         items = _crops(pipeline, source, pixels, listed, (pixels.shape[1], pixels.shape[0]))
         if "recording" in self.settings:
             items = (item.at(recording=self._recordings[path]) for item in items)
-        return path, self._cut(pipeline, pixels, items, listed, number, (number - 1) / DEFAULT_RATE)
+        return path, self._cut(pipeline, pixels, items, listed, number, (number - 1) / self._rate)
 
     def _video(self, pipeline: Pipeline, path: str, tracks: TrackPool) -> Iterator[Tagged]:
         with needs_extra("video"):
