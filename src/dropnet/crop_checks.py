@@ -1,12 +1,12 @@
 """What a crop's pixels tell without a network: that it is blank, or has no colour."""
 
-from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dropnet.arrays import Crops, Indices, Pixels, Scores
+from dropnet.model.mask import Mask
 from dropnet.model.spec import ModelSpec
 
 MIN_SIDE = 12  # in pixels. A smaller crop is withheld.
@@ -19,7 +19,7 @@ SATURATION_NOISE, HUE_NOISE = 0.35, 0.04
 TO_LUMA_AND_CHROMA = np.array(
     [[0.299, -0.1687, 0.5], [0.587, -0.3313, -0.4187], [0.114, 0.5, -0.0813]], np.float32
 )
-LEAST_KNOWN_SCORE = 1e-6  # of an attribute that needs colour, so that 0 always means unknown
+LEAST_KNOWN_SCORE = 1e-6  # of an attribute that may be unknown, so that 0 always means unknown
 
 
 def is_blank(crop: Pixels) -> bool:
@@ -65,13 +65,14 @@ def _grid(height: int, width: int) -> Indices:
 
 def mask_colours(spec: ModelSpec, crops: Crops, scores: Scores) -> Scores:
     """The scores, with 0 for each colour that a crop cannot show, and for no other colour."""
-    return mask_columns(spec.colour_columns(), crops, scores)
+    return masked(Mask(spec.colour_columns()), crops, scores)
 
 
-def mask_columns(columns: Sequence[int], crops: Crops, scores: Scores) -> Scores:
-    """The same for the columns that need colour. The graphs end in this rule."""
-    masked = np.array(scores)
-    if columns:
-        known = np.maximum(masked[:, columns], LEAST_KNOWN_SCORE)
-        masked[:, columns] = known * ~lacks_colour(crops)[:, None]
-    return masked
+def masked(mask: Mask, crops: Crops, scores: Scores) -> Scores:
+    """The scores, with 0 for all that a crop cannot show. The graphs end in this rule."""
+    unknown, scores = mask.behind_shut_gates(scores), np.array(scores)
+    if mask.colours:
+        unknown[:, list(mask.colours)] |= lacks_colour(crops)[:, None]
+    scores[:, mask.columns] = np.maximum(scores[:, mask.columns], LEAST_KNOWN_SCORE)
+    scores *= ~unknown
+    return scores

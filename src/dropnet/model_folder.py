@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from dropnet.errors import DropnetError
 from dropnet.files import sha256
 from dropnet.model.migration import read_spec
-from dropnet.model.shipped_files import MODELS, shipped_models
+from dropnet.model.shipped_files import MODELS, PARTS_FILE, shipped_models
 from dropnet.model.spec import ModelFile, ModelSpec
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class ModelFolder:
     @classmethod
     def open(cls, model: str | os.PathLike[str]) -> "ModelFolder":
         """`model` is a shipped model's name, or a folder. A name always means the shipped one."""
-        shipped = shipped_models()
+        shipped = shipped_models(large=True)
         path = MODELS / model if model in shipped else Path(model).expanduser()
         if (path / "run.json").is_file():
             raise DropnetError(
@@ -61,6 +61,11 @@ class ModelFolder:
         parity = self.spec.parity
         return [name for name in self.spec.files if name in parity and parity[name].passed]
 
+    @property
+    def lacks_tower(self) -> bool:
+        """If so, the first call of `graph` downloads it, and builds the graph in the cache."""
+        return (self.path / PARTS_FILE).is_file()
+
     def graph(self, precision: str) -> bytes:
         """The ONNX file of that precision, checked against its hash."""
         if precision not in self.precisions:
@@ -68,7 +73,12 @@ class ModelFolder:
                 f"The model {self.name} has no {precision} file that passed parity. "
                 f"It has: {', '.join(self.precisions)}."
             )
-        return self.read(next(file for name, file in self.spec.files.items() if name == precision))
+        file = next(file for name, file in self.spec.files.items() if name == precision)
+        if not self.lacks_tower:
+            return self.read(file)
+        from dropnet.model.tower import built_graph  # Here, since few models need it.
+
+        return built_graph(self.path, file, self.model_hash)
 
     def weights(self) -> "Weights":
         """The PyTorch weights to fine-tune from, checked against their hash."""

@@ -179,7 +179,7 @@ class Pipeline:
     @cached_property
     def _may_be_unknown(self) -> Decisions:
         spec = self.model.spec
-        return np.array([name in spec.needs_colour for name in spec.attributes])
+        return np.isin(range(len(spec.attributes)), spec.mask().columns)
 
     @cached_property
     def _crop_shape(self) -> tuple[int, int, int]:

@@ -6,18 +6,20 @@ import pytest
 from PIL import Image
 from support import FACES, FIXED_MODEL, PEOPLE, changed
 
-from dropnet.crop_checks import lacks_colour, mask_colours, mask_columns
+from dropnet.crop_checks import lacks_colour, mask_colours, masked
 from dropnet.export.colour_mask import unmasked_graph, with_mask
 from dropnet.export.tensorrt.gate import Gate
 from dropnet.export.tensorrt.graphs import derive_graph, on_cpu
 from dropnet.files import sha256
 from dropnet.images import decode, load_crop
+from dropnet.model.mask import Mask
 from dropnet.model_folder import ModelFolder
 from dropnet.runners.onnx_runtime import CpuRunner
 
 FIXED = ModelFolder.open(FIXED_MODEL)
 COLOURS = FIXED.spec.groups["upper"]
 COLUMNS = FIXED.spec.columns_of(COLOURS)
+MASK = Mask(COLUMNS)
 
 
 def faded(path, saturation, tint):
@@ -40,11 +42,11 @@ def crops():
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
 def test_the_graph_gives_what_numpy_gives(crops, precision):
     plain = CpuRunner(FIXED.graph(precision), precision, features=True)(crops)
-    graph = with_mask(FIXED.graph(precision), COLUMNS)
+    graph = with_mask(FIXED.graph(precision), MASK)
     onnx.checker.check_model(graph)
     assert [output.name for output in onnx.load_from_string(graph).graph.output] == ["scores"]
-    masked = CpuRunner(graph, precision, features=True)(crops)
-    np.testing.assert_array_equal(masked, mask_columns(COLUMNS, crops, plain))
+    found = CpuRunner(graph, precision, features=True)(crops)
+    np.testing.assert_array_equal(found, masked(MASK, crops, plain))
 
 
 @pytest.mark.parametrize("planar", [False, True])
@@ -65,13 +67,13 @@ def test_a_sure_no_is_not_unknown_and_an_overflow_stays_visible(crops, model_cop
     spec = ModelFolder.open(changed(model_copy, needs_colour=COLOURS)).spec
     graph, coloured = model.SerializeToString(), crops[:1]
     for scores in (
-        CpuRunner(with_mask(graph, COLUMNS), "fp32")(coloured),
+        CpuRunner(with_mask(graph, MASK), "fp32")(coloured),
         mask_colours(spec, coloured, CpuRunner(graph, "fp32")(coloured)),
     ):
         np.testing.assert_allclose(scores[:, COLUMNS], 1e-6 if logit < 0 else np.nan, rtol=1e-6)
 
 
 def test_the_mask_comes_off_again_without_a_trace(model_copy):
-    (model_copy / "model.onnx").write_bytes(masked := with_mask(FIXED.graph("fp32"), COLUMNS))
-    changed(model_copy, files={"fp32": {"name": "model.onnx", "sha256": sha256(masked)}})
+    (model_copy / "model.onnx").write_bytes(graph := with_mask(FIXED.graph("fp32"), MASK))
+    changed(model_copy, files={"fp32": {"name": "model.onnx", "sha256": sha256(graph)}})
     assert unmasked_graph(ModelFolder.open(model_copy), "fp32") == FIXED.graph("fp32")

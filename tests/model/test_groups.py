@@ -2,7 +2,7 @@ import pytest
 from msgspec.structs import replace
 from support import FIXED_MODEL
 
-from dropnet.model.groups import new_colours, widened_groups
+from dropnet.model.groups import new_members, widened_gates, widened_groups
 from dropnet.model.spec import Vocabulary
 from dropnet.model_folder import ModelFolder
 
@@ -32,6 +32,13 @@ def test_an_unrelated_column_is_a_group_under_its_own_name():
 
 def test_only_the_categories_of_a_colour_column_need_colour():
     spec = replace(FIXED, needs_colour=UPPER)
-    assert new_colours(spec, column("upper", "upper_red", "upper_other")) == ("upper_other",)
-    assert new_colours(spec, column("upper", "upper_lime")) == ("upper_lime",)
-    assert new_colours(spec, column("age", "age_old", "age_other")) == ()
+    assert new_members(spec, UPPER, column("upper", "upper_red", "upper_other")) == ("upper_other",)
+    assert new_members(spec, UPPER, column("upper", "upper_lime")) == ("upper_lime",)
+    assert new_members(spec, UPPER, column("age", "age_old", "age_other")) == ()
+
+
+def test_a_new_category_needs_the_gate_of_its_column():
+    spec, given = replace(FIXED, gates={"hat": UPPER}), column("upper", "upper_lime")
+    outputs = (*FIXED.attributes, "upper_lime")
+    assert widened_gates(spec, given, outputs) == {"hat": (*UPPER, "upper_lime")}
+    assert widened_gates(spec, given, UPPER) == {}

@@ -19,7 +19,7 @@ import onnx
 import pytest
 from PIL import Image
 from scenes.drawn import DETECTOR, blobs
-from support import DROPNET, FACES, FIXED_MODEL, dropnet, use_runner
+from support import DROPNET, FACES, FIXED_MODEL, changed, dropnet, use_runner
 
 from dropnet import DropnetError, Tagger, TrackTagger
 from dropnet.arrays import InputSize
@@ -447,3 +447,12 @@ def test_the_real_networks_find_what_was_pasted_in(real_detectors, street):
         detector = open_detector(subject, str(real_detectors))
         found = detector.network(np.asarray(image), detector.min_confidence).xyxy
         assert np.array(sorted(found.tolist())) == pytest.approx(np.array(boxes), abs=30)
+
+
+def test_a_model_may_take_weaker_boxes_in_photographs_but_not_in_video(yolox, photo, model_copy):
+    tagger = Tagger(changed(model_copy, photo_confidence=0.25))
+    assert len(SceneTagger(tagger, yolox).tag(photo)) == 3
+    assert len(SceneTagger(tagger, yolox, min_confidence=0.5).tag(photo)) == 2
+    assert len(SceneTagger(Tagger(FIXED_MODEL), yolox).tag(photo)) == 2
+    [in_video] = SceneModels([SceneTagger(tagger, yolox)]).detect(photo, 1)
+    assert len(in_video.xyxy) == 2

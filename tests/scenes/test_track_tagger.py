@@ -1,7 +1,9 @@
+import functools
 import json
 import pickle
 import re
 
+import msgspec
 import numpy as np
 import pytest
 import supervision as sv
@@ -66,6 +68,20 @@ def test_a_settled_track_is_scored_less_often_and_late_frames_count_as_much(tagg
     assert len(list(rows)) == 100 - 18
     assert (result.scores["female"], result.time) == (0.8, 4.9)
     assert result.to_dict()["track"] == {"id": 3, "start": 0, "end": 4.9, "frames": 50}
+
+
+def test_a_large_model_scores_a_tracks_first_crops_and_its_clearly_better_ones(tagger, tagger_with):
+    trained = msgspec.to_builtins(tagger.model.spec.provenance)
+    large = functools.partial(tagger_with, provenance=trained | {"backbone": "vit_siglip"})
+    rows = iter([(0, 1)] * 100)
+    tracks = TrackTagger(with_scores(large, rows))
+    for confidence in [0.6] * 20 + [0.62, 0.9] + [0.6] * 20:
+        found = sv.Detections(
+            BOXES[:1], confidence=np.array([confidence]), tracker_id=np.array([3])
+        )
+        tracks.update(BOTH, found, bgr=False)
+    assert len(list(rows)) == 100 - 4
+    assert tracks.finish()[0].frame == 22
 
 
 def test_grey_frames_do_not_water_down_a_tracks_colours(model_copy):

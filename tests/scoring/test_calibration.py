@@ -26,7 +26,13 @@ def test_the_cap_keeps_a_hard_attribute_off_most_crops():
     labels[:, 3] = np.nan
     given = "abcd", scores, labels, np.arange(4000), positive_rates(labels)
     rules = (
-        SimpleNamespace(tags_per_positive=cap, equal_error_rate=(), min_thresholds={})
+        SimpleNamespace(
+            gates={},
+            max_thresholds={},
+            tags_per_positive=cap,
+            equal_error_rate=(),
+            min_thresholds={},
+        )
         for cap in (None, 1.2)
     )
     best, raised = ([*fit_thresholds_under(each, *given)["f1"].values()] for each in rules)

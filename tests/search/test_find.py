@@ -11,9 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from support import DROPNET, FIXED_MODEL, PEOPLE, changed
+from support import DROPNET, FIXED_MODEL, PEOPLE
 
-from dropnet.files import sha256
 from dropnet.images.walk import ImageWalk
 from dropnet.results import Reason, Result, Track
 from dropnet.search import read_csv, read_json, read_parquet
@@ -457,5 +456,3 @@ def test_like_ranks_by_the_embeddings_of_the_same_model(tagger, model_copy, writ
     done = find(*like, "-m", model_copy)
     assert (done.returncode, done.stdout) == (2, "")
     assert "is another model" in done.stderr
-    changed(model_copy, migrated_from=sha256((FIXED_MODEL / "spec.json").read_bytes()))
-    assert find(*like, "-m", model_copy).stdout.split() == expected

@@ -23,25 +23,32 @@ def test_it_writes_the_figures_of_a_model_that_tags_everything(tmp_path):
     model = shutil.copytree(FIXED_MODEL, tmp_path / "models/pedestrian")
     spec = json.loads((model / "spec.json").read_text())
     spec["thresholds"] = dict.fromkeys(spec["thresholds"], dict.fromkeys(spec["attributes"], 0))
-    (model / "spec.json").write_text(json.dumps(spec))
+    (model / "spec.json").write_text(json.dumps(spec | {"subject": "person"}))
     (model / "README.md").write_text("# pedestrian\n\n## Measured on test sets\n\nStale.\n")
     # Three women, two of them one person with a hat, and a man.
     rows = map("{},{}".format, PEOPLE, ["a,1,1", "a,1,1", "b,1,0", "c,0,0"])
     table = "\n".join(["image,person_id,female,hat", *rows])
-    for name in ("market1501", "peta-unseen", "blanks"):
+    for name in ("market1501", "peta-unseen"):
         (tmp_path / name).mkdir()
         (tmp_path / name / "labels.csv").write_text(table)
-    Image.new("RGB", (64, 128)).save(tmp_path / "blanks/black.png")
+    others = tmp_path / "prepared/pedestrian/test"
+    shutil.copytree(PEOPLE[0].parent, others / "people")
+    (others / "animals").mkdir()
+    Image.new("RGB", (64, 128)).save(others / "animals/black.png")
+    for name, attribute in (("photos", "legs_visible"), ("ccp", "pants")):
+        rows = map("{},{}".format, PEOPLE, ["train,1", "test,0", "test,1"])
+        (others.parent / f"{name}.csv").write_text("\n".join([f"image,split,{attribute}", *rows]))
     faces = {key: [[61, 62]] for key in ("curve", "balanced", "f1", "accuracy")}
     (tmp_path / "chart.json").write_text(json.dumps({"CelebA": faces}))
 
-    options = "--models models --only pedestrian --write --chart chart.svg --others blanks"
-    command = [sys.executable, BENCHMARK, ".", *options.split(), "--crops", PEOPLE[0].parent]
+    options = "--models models --only pedestrian --write --chart chart.svg"
+    command = [sys.executable, BENCHMARK, ".", *options.split()]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "| Market-1501 | 2 | 50.00 | 62.50 | 76.19 |" in done.stdout
-    assert "| blanks | other pictures | 1 | 1 (100.00%) |" in done.stdout
-    assert f"| people | crops | {len(PEOPLE)} | 0 (0.00%) |" in done.stdout
+    assert "| People whose legs do not show | A tag for the legs | 1 | 100.0% |" in done.stdout
+    assert "| ImageNet's animals | Not withheld | 1 | 0.0% |" in done.stdout
+    assert f"| All detected people | Withheld | {len(PEOPLE)} | 0.0% |" in done.stdout
     card = (model / "README.md").read_text()
     assert "Stale" not in card
     assert "| hat | 2 | 50.0 | 50.0 | 66.7 |" in card

@@ -19,7 +19,9 @@ def test_each_shipped_model_has_its_recipe(name, size):
 
     recipe, spec = read_recipe(ROOT / f"train/{name}.toml"), ModelFolder.open(name).spec
     assert (spec.input_size.height, spec.input_size.width) == size
-    assert (recipe.input_size, recipe.epochs) == (spec.input_size, spec.provenance.epochs)
+    assert recipe.input_size in (None, spec.input_size)  # A fine-tuned model keeps its size.
+    assert (recipe.epochs, recipe.gates) == (spec.provenance.epochs, spec.gates)
+    assert recipe.min_thresholds == spec.min_thresholds
 
 
 def test_the_papers_recipe_follows_its_schedule():

@@ -17,9 +17,11 @@ def info(
     """Show a model's attributes, thresholds, marks, files and terms."""
     from dropnet.model.shipped_files import shipped_models
     from dropnet.model.spec import MARK_MEANINGS, THRESHOLD_SETS
+    from dropnet.model_folder import ModelFolder
 
-    for name in [*(models or ()), *(model or ())] or shipped_models():
-        folder = verified_model(name)
+    for name in [*(models or ()), *(model or ())] or shipped_models(large=True):
+        if not (folder := ModelFolder.open(name)).lacks_tower:
+            verified_model(name)
         spec = folder.spec
         if as_json:
             print_json(spec)
@@ -27,12 +29,14 @@ def info(
         shown, trained = console(), spec.provenance
         lines = [
             f"{folder.name} ({folder.path})",
+            *(["Its first use downloads SigLIP 2, which is 1.5 GB."] if folder.lacks_tower else []),
             f"Hash: {folder.model_hash}",
             f"Input: {spec.input_size.height} high, {spec.input_size.width} wide"
             + (", with padding cut off" if spec.trim_padding else ""),
             f"Subject: {spec.subject or 'not stated'}",
             f"Other pictures: {spec.on_other_pictures()}",
-            f"Network: {trained.backbone}, {trained.epochs} epochs, {trained.loss} loss",
+            f"Network: {trained.backbone}, {trained.loss} loss"
+            + (f", {trained.epochs} epochs" if trained.epochs else ""),
             *([f"Fine-tuned from {trained.started_from}"] if trained.started_from else []),
             *([f"Distilled from {trained.teacher}"] if trained.teacher else []),
             *(f"Recalibrated {step.summary()}" for step in spec.recalibrations),
@@ -61,7 +65,5 @@ def info(
             shown.print(
                 "Tags leave out subjective and unusable attributes, unless you give --all-tags."
             )
-        if spec.needs_colour:
-            shown.print(
-                printable(f"On a grey crop, these are unknown: {', '.join(spec.needs_colour)}.")
-            )
+        for when, names in spec.when_unknown().items():
+            shown.print(printable(f"{when}, these are unknown: {', '.join(names)}."))

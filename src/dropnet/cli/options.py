@@ -14,9 +14,9 @@ from typer.core import TyperCommand, TyperGroup, TyperOption
 from dropnet.errors import DropnetError
 from dropnet.scenes.addresses import without_passwords
 
-Model = Annotated[
-    str, Option("--model", "-m", help="pedestrian, pedestrian-fast, face, or a model folder.")
-]
+MODEL_HELP = "pedestrian, pedestrian-fast, pedestrian-large, face, or a model folder."
+
+Model = Annotated[str, Option("--model", "-m", help=MODEL_HELP)]
 Device = Annotated[str, Option(help="auto, cpu, cuda or tensorrt.")]
 Precision = Annotated[
     str, Option(help="auto, fp32, fp16 or int8. auto takes the fastest that passed parity.")

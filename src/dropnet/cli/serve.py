@@ -14,7 +14,7 @@ def serve(
         Option(
             "--model",
             "-m",
-            help="A shipped model or a model folder. May be repeated. Default: all shipped.",
+            help="A shipped model or a model folder. May be repeated. Default: all small shipped.",
         ),
     ] = None,
     host: Annotated[

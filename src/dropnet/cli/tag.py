@@ -12,6 +12,7 @@ from typer import Argument, Exit, Option
 
 from dropnet.cli.console import console, log, print_bytes, printable, progress_bar, table
 from dropnet.cli.options import (
+    MODEL_HELP,
     Cores,
     Device,
     Overrides,
@@ -38,7 +39,7 @@ class ModelOptions:
             "--model",
             "-m",
             metavar="MODEL",
-            help="pedestrian, pedestrian-fast, face, or a model folder. --detect takes several.",
+            help=f"{MODEL_HELP} --detect takes several.",
         ),
     ]
     thresholds: ThresholdSet = "f1"

@@ -31,7 +31,7 @@ def train(
             "--drop-attributes", help="With --from: keep only the attributes that the data labels."
         ),
     ] = False,
-    teacher: Annotated[str | None, Option(help="A finished run folder to distil from.")] = None,
+    teacher: Annotated[str | None, Option(help="A model or a run folder to distil from.")] = None,
     unlabelled: Annotated[
         list[Path] | None,
         Option(help="A folder of crops for the teacher to label. May be repeated."),

@@ -119,7 +119,8 @@ def _files_of(model: ModelFolder) -> dict[str, bytes]:
     graphs = {
         file.name: model.graph(precision)
         for precision, file in model.spec.files.items()
-        if precision in model.precisions and (model.path / file.name).exists()
+        if precision in model.precisions
+        and (model.lacks_tower or (model.path / file.name).exists())
     }
     return {SPEC_FILE: (model.path / SPEC_FILE).read_bytes(), **graphs}
 

@@ -1,6 +1,7 @@
 """Says what was understood of the data, so that a misreading shows before a run starts."""
 
 from collections.abc import Iterator, Sequence
+from itertools import compress
 
 import numpy as np
 
@@ -20,6 +21,7 @@ def describe(
         f"{len(validation):,} validation crops."
     )
     lines += _label_counts(training, validation)
+    lines += (line for data in sets if len(sets) > 1 for line in _one_sided(data, attributes))
     for part, crops, effect in (
         ("training", training, "cannot be learned"),
         ("validation", validation, "get shared thresholds and are left out of the means"),
@@ -31,6 +33,17 @@ def describe(
                 + ", ".join(lacking)
             )
     return lines
+
+
+def _one_sided(data: DataSet, attributes: Sequence[str]) -> Iterator[str]:
+    crops = data.train.spelled_as(attributes)
+    positive, negative = ((crops.labels_for(attributes) == side).any(axis=0) for side in (1, 0))
+    for side, only in (("positive", positive > negative), ("negative", negative > positive)):
+        if only.any():
+            yield (
+                f"{data.name} has only {side} labels for these, so a model may learn the look of "
+                f"that set in their place: {', '.join(compress(attributes, only))}"
+            )
 
 
 def left_out(data: DataSet) -> list[str]:

@@ -55,14 +55,12 @@ class Teacher:
         """The model teaches these attributes through its graph, which may have more heads."""
         runner = open_runner(model, "cpu", "fp32")
         columns = [model.spec.attributes.index(name) for name in attributes]
-        needs_colour = torch.tensor(
-            [name in model.spec.needs_colour for name in attributes], dtype=torch.bool
-        )
+        may_be_unknown = torch.from_numpy(np.isin(columns, model.spec.mask().columns))
 
         def predict(pixels: Tensor) -> Outputs:
             crops = pixels.round().byte().permute(0, 2, 3, 1).cpu().numpy()
             scores = torch.from_numpy(runner(np.ascontiguousarray(crops))[:, columns])
-            scores[needs_colour & (scores == 0)] = torch.nan  # Unknown, on a view without colour.
+            scores[may_be_unknown & (scores == 0)] = torch.nan
             return Outputs(scores.to(pixels.device).logit(LEAST_SCORE), pixels[:, :0, 0, 0])
 
         return cls(model.spec.input_size, attributes, predict)
@@ -102,7 +100,8 @@ def label_views(
     views = framed(rows[:count], recipe.augmentation, teacher.size, pictures)
     views = edited(views, rows[count:], settings)
 
-    columns = [at for at, name in enumerate(outputs) if name in teacher.attributes]
+    wanted = {*teacher.attributes} - {*settings.without}
+    columns = [at for at, name in enumerate(outputs) if name in wanted]
     theirs = torch.tensor([teacher.attributes.index(outputs[at]) for at in columns], device=device)
     # Allocated whole: small tensors between each batch's large ones would fragment the heap.
     logits, features = torch.empty(count, len(columns), device=device), torch.empty(0)

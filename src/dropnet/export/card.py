@@ -38,9 +38,11 @@ def model_card(
         "## Pictures",
         (f"It takes a crop of one {subject}. " if subject else "")
         + f"Other pictures are {spec.on_other_pictures()}.",
-        spec.needs_colour
-        and f"On a crop without colour, these are unknown, and the graphs score them exactly 0: "
-        f"{_names(spec.needs_colour)}.",
+        *(
+            f"{markdown_text(when)}, these are unknown, and the graphs score them exactly 0: "
+            f"{_names(names)}."
+            for when, names in spec.when_unknown().items()
+        ),
         "## Training",
         _training(spec.provenance),
         _distillation(spec.provenance),
@@ -103,8 +105,9 @@ def _training(trained: Provenance) -> str:
     if trained.started_from:
         start = f"fine-tuned from the model {markdown_text(trained.started_from)}"
     loss = _LOSS_TITLES.get(trained.loss, f"the {markdown_text(trained.loss)} loss")
+    length = f"for {trained.epochs} epochs" if trained.epochs else "to convergence"
     return (
-        f"`{trained.backbone}`, {start}, for {trained.epochs} epochs with {loss}. "
+        f"`{trained.backbone}`, {start}, {length} with {loss}. "
         f"{trained.training_crops:,} crops trained it, and {trained.validation_crops:,} others "
         "calibrated its scores (Platt scaling) and fitted its thresholds."
     )

@@ -8,9 +8,10 @@ import cv2
 import numpy as np
 
 from dropnet.arrays import Crops, Indices, Labels, Pixels, Rows, Scores
-from dropnet.crop_checks import lacks_colour, mask_columns
+from dropnet.crop_checks import lacks_colour, masked
 from dropnet.errors import CheckFailed
 from dropnet.export.colour_mask import with_mask
+from dropnet.model.mask import Mask
 from dropnet.model.spec import Parity, StoredPrecision
 from dropnet.model.thresholds import DecisionRule
 from dropnet.runners.base import score_in_batches
@@ -24,17 +25,17 @@ FP32_CROPS = 512
 class CheckedGraphs:
     """The graphs that have passed, and each check's result, by precision.
 
-    Graphs and references come without the colour mask. It is added here, before they are checked.
+    Graphs and references come without the mask. It is added here, before they are checked.
     """
 
     log: Callable[[str], None]
-    colour_columns: Sequence[int] = ()
+    mask: Mask = field(default_factory=Mask)
     graphs: dict[StoredPrecision, bytes] = field(default_factory=dict)
     parity: dict[str, Parity] = field(default_factory=dict)
 
     def add_fp32(self, graph: bytes, reference: Reference) -> None:
         """Raises `CheckFailed` unless the graph gives the reference's scores."""
-        graph, reference = with_mask(graph, self.colour_columns), self._masked(reference)
+        graph, reference = with_mask(graph, self.mask), self._masked(reference)
         parity = self.parity["fp32"] = check_scores(CpuRunner(graph, "fp32"), reference)
         if not parity.passed:
             raise CheckFailed(f"FP32 failed parity, so nothing was written: {parity.failure}.")
@@ -55,7 +56,7 @@ class CheckedGraphs:
         self, graph: bytes, reference: Reference, rules: Mapping[str, DecisionRule], **limits: Any
     ) -> None:
         """The same, against any reference. `limits` are those of `check_decisions`."""
-        graph, reference = with_mask(graph, self.colour_columns), self._masked(reference)
+        graph, reference = with_mask(graph, self.mask), self._masked(reference)
         parity = check_decisions(CpuRunner(graph, "int8"), reference, rules, **limits)
         self.parity["int8"] = parity
         if parity.passed:
@@ -65,8 +66,8 @@ class CheckedGraphs:
             self.log(f"INT8 is left out: {parity.failure}.")
 
     def _masked(self, reference: Reference) -> Reference:
-        scores = mask_columns(self.colour_columns, reference.crops, reference.scores)
-        return replace(reference, scores=scores)
+        scores = masked(self.mask, reference.crops, reference.scores)
+        return replace(reference, scores=scores, mask=self.mask)
 
 
 def visible_labels(colour_columns: Sequence[int], crops: Rows, labels: Labels) -> Labels:

@@ -1,9 +1,8 @@
-"""The last step of every graph: an attribute that needs colour scores 0 on a crop without any.
+"""The last step of every graph: an attribute scores 0 if it lacks its colour, or its gate is shut.
 
-It is `crop_checks.mask_colours` in ONNX. Whatever edits a graph works on one without the mask.
+It is `crop_checks.masked` in ONNX. Whatever edits a graph works on one without the mask.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,38 +10,46 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from dropnet import crop_checks
-from dropnet.export.graph_edit import GraphIndex, node_settings
+from dropnet.export.graph_edit import GraphIndex, node_settings, widen_weights
+from dropnet.model.mask import GATE_THRESHOLD, Mask
 from dropnet.model_folder import ModelFolder
 
 _PREFIX = "colour_mask."
 _UNMASKED = f"{_PREFIX}unmasked"
 
 
-def with_mask(graph: bytes, columns: Sequence[int]) -> bytes:
-    """Masks these columns of the scores, in FP32. The graph's input may be uint8 or planar."""
-    if not columns:
+def with_mask(graph: bytes, mask: Mask) -> bytes:
+    """Masks the scores, in FP32. The graph's input may be uint8 or planar."""
+    if not mask.columns:
         return graph
     model = onnx.load_from_string(graph)
     [scores] = model.graph.output
-    needs_colour = np.isin(range(scores.type.tensor_type.shape.dim[1].dim_value), columns)
+    columns = np.arange(scores.type.tensor_type.shape.dim[1].dim_value)
     _rename_output(model, scores.name, _UNMASKED)
     add = _NodeWriter(model.graph)
-    monochrome = _lacks_colour(add, *_sample(add, model))
+    # Booleans [N, 1] that say when some columns are unknown, and those columns.
+    causes = [(_lacks_colour(add, *_sample(add, model)), mask.colours)] if mask.colours else []
 
     # Max and Min might turn a NaN into a number, and hide an overflow. The scores come first in
     # each node, since the classifier is found along that path.
-    floors = add.floats(needs_colour * crop_checks.LEAST_KNOWN_SCORE)
-    floored = add("Where", add("Less", _UNMASKED, floors), floors, _UNMASKED)
-    unknown = add("Mul", add("Cast", monochrome, to=TensorProto.FLOAT), add.floats(needs_colour))
-    add("Mul", floored, add("Sub", add.floats(1), unknown))
+    floors = add.floats(np.isin(columns, mask.columns) * crop_checks.LEAST_KNOWN_SCORE)
+    kept = add("Where", add("Less", _UNMASKED, floors), floors, _UNMASKED)
+    for gate, behind in mask.gates.items():
+        score = add("Gather", _UNMASKED, add.integers(gate), axis=1)
+        causes.append((add("Less", score, add.floats(GATE_THRESHOLD)), behind))
+    for cause, own in causes:
+        flags = add("Cast", cause, to=TensorProto.FLOAT)
+        unknown = add("Mul", flags, add.floats(np.isin(columns, own)))
+        kept = add("Mul", kept, add("Sub", add.floats(1), unknown))
     model.graph.node[-1].output[0] = scores.name
     content: bytes = model.SerializeToString()
     return content
 
 
 def unmasked_graph(folder: ModelFolder, precision: str) -> bytes:
-    """The folder's graph up to its sigmoid."""
+    """The folder's graph up to its sigmoid, with no weights that are stored in FP16."""
     model = onnx.load_from_string(folder.graph(precision))
+    widen_weights(model)
     for parts in (model.graph.node, model.graph.initializer):
         while parts[-1].name.startswith(_PREFIX):
             del parts[-1]

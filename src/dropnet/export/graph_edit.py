@@ -78,6 +78,16 @@ def final_sigmoid(model: onnx.ModelProto) -> onnx.NodeProto:
     return last
 
 
+def widen_weights(model: onnx.ModelProto) -> None:
+    """Folds the casts with which a shipped graph opens, so that its kernels are constants."""
+    halves = {t.name: t for t in model.graph.initializer if t.data_type == onnx.TensorProto.FLOAT16}
+    while (cast := model.graph.node[0]).op_type == "Cast" and cast.input[0] in halves:
+        tensor = halves[cast.input[0]]
+        values = numpy_helper.to_array(tensor).astype(np.float32)
+        tensor.CopyFrom(numpy_helper.from_array(values, cast.output[0]))
+        del model.graph.node[0]
+
+
 def graph_logits(graph: bytes, crops: Rows) -> Floats:
     """The scores before their sigmoid, which would round the surest ones to 0 or 1."""
     model = onnx.load_from_string(graph)

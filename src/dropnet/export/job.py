@@ -1,6 +1,6 @@
 """`dropnet export`: from a finished run to a model folder."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -20,12 +20,13 @@ from dropnet.export.int8.quantise import activation_ranges, quantise, quantised_
 from dropnet.export.int8.rounding import with_rounded_weights
 from dropnet.export.model_files import graph_files, write_model
 from dropnet.export.new_folder import check_unused
-from dropnet.model.spec import CROP_ATTRIBUTE, FORMAT_VERSION, ModelSpec, Provenance
+from dropnet.model.spec import CROP_ATTRIBUTE, FORMAT_VERSION, ModelSpec, Provenance, Vocabulary
 from dropnet.model.thresholds import DecisionRule, rules_by_set
 from dropnet.model.weights import Weights
 from dropnet.runs.run_folder import (
     Run,
     Samples,
+    Thresholds,
     read_fingerprints,
     read_finished_run,
     read_samples,
@@ -33,23 +34,33 @@ from dropnet.runs.run_folder import (
 from dropnet.runs.weights import read_network
 from dropnet.scoring.parity import Reference
 from dropnet.scoring.seen_crops import SeenCrops
-from dropnet.scoring.verdicts import marks_by_attribute, verdicts
+from dropnet.scoring.verdicts import Verdict, marks_by_attribute, verdicts
 from dropnet.train.network import DropNet
+from dropnet.train.recipe import Recipe
 
 
-def export_run(run_folder: Path, out: Path, log: Callable[[str], None]) -> ModelSpec:
-    """Writes the whole folder, or nothing. Raises `CheckFailed` if FP32 fails parity."""
+def export_run(
+    run_folder: Path,
+    out: Path,
+    log: Callable[[str], None],
+    adjust: Callable[[onnx.ModelProto, DropNet], None] = lambda model, network: None,
+) -> ModelSpec:
+    """Writes the whole folder, or nothing. Raises `CheckFailed` if FP32 fails parity.
+
+    `adjust` may change the graph and the network in place, ahead of all checks.
+    """
     run = read_finished_run(run_folder)
     assert run.outcome
     check_unused(out)
     samples, seen = read_samples(run_folder), SeenCrops(read_fingerprints(run_folder))
     network, calibration = read_network(run_folder, run), run.outcome.calibration
-    attributes, recipe = run.vocabulary.attributes, run.recipe
+    attributes, recipe = run.vocabulary.attributes, replace(run.recipe, input_size=run.input_size)
     rules = rules_by_set(run.vocabulary, run.outcome.thresholds)
 
     log("Exporting FP32.")
     model = equalised(to_onnx(network, calibration, run.input_size), samples.training_crops)
-    checked = CheckedGraphs(log, run.vocabulary.columns_of(recipe.needs_colour))
+    adjust(model, network)
+    checked = CheckedGraphs(log, run.vocabulary.mask_for(recipe.needs_colour, recipe.gates))
     crops = samples.validation_crops[:FP32_CROPS]
     pytorch = Reference("PyTorch", crops, calibration.scores(network.predict(crops)))
     checked.add_fp32(model.SerializeToString(), pytorch)
@@ -57,32 +68,14 @@ def export_run(run_folder: Path, out: Path, log: Callable[[str], None]) -> Model
 
     scores, people = checked.scores(samples.validation_crops), samples.validation_people
     labels = visible_labels(
-        checked.colour_columns, samples.validation_crops, samples.validation_labels
+        checked.mask.colours, samples.validation_crops, samples.validation_labels
     )
     found = verdicts(attributes, scores, labels, people, rules)
     found = [verdict for verdict in found if verdict.attribute not in run.inherited]
     inherited = {name: marks for name, marks in run.inherited.items() if marks}
-    provenance = _with_licences(run)
-    spec = ModelSpec(
-        attributes=attributes,
-        groups=run.vocabulary.groups,
-        format_version=FORMAT_VERSION,
-        input_size=run.input_size,
-        thresholds=run.outcome.thresholds,
-        files=graph_files(checked),
-        parity=checked.parity,
-        provenance=provenance,
-        terms=provenance.terms(),
-        activation_ranges=ranges,
-        subject=recipe.subject,
-        marks=inherited | marks_by_attribute(found, recipe.subjective),
-        crop_attribute=CROP_ATTRIBUTE if CROP_ATTRIBUTE in attributes else None,
-        needs_colour=tuple(name for name in attributes if name in recipe.needs_colour),
-        trim_padding=recipe.trim_padding,
-        tags_per_positive=recipe.tags_per_positive,
-        equal_error_rate=recipe.equal_error_rate,
-        min_thresholds=recipe.min_thresholds,
-    )
+    thresholds, provenance = run.outcome.thresholds, _with_licences(run)
+    spec = spec_of(recipe, run.vocabulary, thresholds, checked, provenance, found)
+    spec = replace(spec, activation_ranges=ranges, marks=inherited | spec.marks)
     weights = None
     if layers := _classifier_layers(network, len(attributes)):
         state = {name: tensor.numpy() for name, tensor in network.state_dict().items()}
@@ -97,6 +90,41 @@ def export_run(run_folder: Path, out: Path, log: Callable[[str], None]) -> Model
     )
     card = partial(model_card, out.resolve().name, recipe.about, found, method)
     return write_model(out, spec, checked, weights, seen, card)
+
+
+def spec_of(
+    recipe: Recipe,
+    vocabulary: Vocabulary,
+    thresholds: Thresholds,
+    checked: CheckedGraphs,
+    provenance: Provenance,
+    found: Sequence[Verdict],
+) -> ModelSpec:
+    attributes = vocabulary.attributes
+    assert recipe.input_size
+    return ModelSpec(
+        attributes=attributes,
+        groups=vocabulary.groups,
+        format_version=FORMAT_VERSION,
+        input_size=recipe.input_size,
+        thresholds=thresholds,
+        files=graph_files(checked),
+        parity=checked.parity,
+        provenance=provenance,
+        terms=provenance.terms(),
+        activation_ranges={},
+        subject=recipe.subject,
+        marks=marks_by_attribute(found, recipe.subjective),
+        crop_attribute=CROP_ATTRIBUTE if CROP_ATTRIBUTE in attributes else None,
+        needs_colour=tuple(name for name in attributes if name in recipe.needs_colour),
+        gates=recipe.gates,
+        photo_confidence=recipe.photo_confidence,
+        trim_padding=recipe.trim_padding,
+        tags_per_positive=recipe.tags_per_positive,
+        equal_error_rate=recipe.equal_error_rate,
+        min_thresholds=recipe.min_thresholds,
+        max_thresholds=recipe.max_thresholds,
+    )
 
 
 def _add_int8(

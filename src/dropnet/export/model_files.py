@@ -43,7 +43,6 @@ def write_model(
     spec = replace(
         spec,
         format_version=FORMAT_VERSION,
-        migrated_from="",
         files=graph_files(checked),
         parity=checked.parity,
         terms=spec.provenance.terms(),

@@ -16,14 +16,13 @@ from dropnet.errors import DropnetError, ImageError, needs_extra, unknown_name
 from dropnet.files import path_text, sha256
 from dropnet.images import MAX_FILE_BYTES, decode, resize
 from dropnet.labelling.prompts import BANDS
+from dropnet.model.tower import REPOSITORY, REVISION, TOWER_FILE
 from dropnet.runners.batching import batches, default_threads, map_in_order
 
 if TYPE_CHECKING:
     from dropnet.labelling.siglip import Siglip
 
-REPOSITORY = "timm/ViT-B-16-SigLIP2"
-REVISION = "eee10eff6dd8cabae2d7f379d4e8cfcd352030aa"
-FILES = ("open_clip_config.json", "open_clip_model.safetensors", "tokenizer.json")
+FILES = ("open_clip_config.json", TOWER_FILE, "tokenizer.json")
 _DEVICES = ("auto", "cpu", "cuda")
 
 

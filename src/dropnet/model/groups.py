@@ -1,5 +1,6 @@
 """How a label table's categories join the exclusive groups of a model that it adds to."""
 
+from collections.abc import Collection
 from itertools import count
 
 from dropnet.model.spec import ModelSpec, Vocabulary
@@ -22,14 +23,24 @@ def widened_groups(old: Vocabulary, given: Vocabulary) -> dict[str, tuple[str, .
     return groups
 
 
-def new_colours(old: ModelSpec, given: Vocabulary) -> tuple[str, ...]:
-    """The new categories that need colour, since their column is one of the model's colours."""
-    colours = {*old.needs_colour}
-    colour_groups = [key for key, members in old.groups.items() if colours & {*members}]
+def new_members(old: ModelSpec, kind: Collection[str], given: Vocabulary) -> tuple[str, ...]:
+    """The new categories whose column is of one kind with these attributes, as colours are."""
+    groups = [key for key, members in old.groups.items() if {*kind} & {*members}]
     return tuple(
         name
         for column, categories in given.groups.items()
-        if column in colour_groups or colours & {*categories}
+        if column in groups or {*kind} & {*categories}
         for name in categories
         if name not in old.attributes
     )
+
+
+def widened_gates(
+    old: ModelSpec, given: Vocabulary, outputs: Collection[str]
+) -> dict[str, tuple[str, ...]]:
+    """The model's gates among `outputs`. A new category needs the gate that its column needs."""
+    return {
+        gate: tuple(name for name in (*own, *new_members(old, own, given)) if name in outputs)
+        for gate, own in old.gates.items()
+        if gate in outputs
+    }

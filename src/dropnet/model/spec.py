@@ -1,6 +1,6 @@
 """`spec.json`: all that a program must know to use a model."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
 
@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 
 from dropnet.arrays import InputSize
 from dropnet.errors import DropnetError
+from dropnet.model.mask import GATE_THRESHOLD, Mask
 
 FORMAT_VERSION = 3
 THRESHOLD_SETS = ("f1", "accuracy", "balanced")
@@ -46,11 +47,14 @@ class Vocabulary(Struct, frozen=True):
     def columns_of(self, names: Collection[str]) -> list[int]:
         return [column for column, name in enumerate(self.attributes) if name in names]
 
+    def mask_for(self, needs_colour: Collection[str], gates: Mapping[str, Collection[str]]) -> Mask:
+        behind = {self.attributes.index(gate): self.columns_of(own) for gate, own in gates.items()}
+        return Mask(self.columns_of(needs_colour), behind)
 
-class ModelFile(Struct, frozen=True, omit_defaults=True):
+
+class ModelFile(Struct, frozen=True):
     name: FileName
     sha256: str
-    migrated_from: str = ""  # The hash of the file that it replaces, which had the same network.
 
 
 class Parity(Struct, frozen=True, omit_defaults=True):
@@ -157,12 +161,14 @@ class ModelSpec(Vocabulary, frozen=True):
     fingerprints: ModelFile | None = None  # of the crops that trained it, if the folder has them
     crop_attribute: str | None = None  # Below its threshold, a picture is withheld as no crop.
     crop_floor: Probability = 0  # So is a picture whose scores are all below this.
-    needs_colour: tuple[str, ...] = ()  # They score exactly 0 on crops without colour, only there.
+    photo_confidence: Probability | None = None  # The default --min-confidence in photographs.
+    needs_colour: tuple[str, ...] = ()  # They score exactly 0 on crops without colour.
+    gates: dict[str, tuple[str, ...]] = {}  # The attributes that score exactly 0 when each is shut.
     trim_padding: bool = False  # Whether plain bars around a crop are cut off before resizing.
     tags_per_positive: float | None = None  # The cap on predicted over true positives, under `f1`.
     equal_error_rate: tuple[str, ...] = ()  # Their `f1` thresholds treat both classes alike.
     min_thresholds: dict[str, Probability] = {}  # The least that a fit gives, under `f1`.
-    migrated_from: str = ""  # The hash of the spec that it replaces, as for a `ModelFile`.
+    max_thresholds: dict[str, Probability] = {}  # The most, likewise.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -176,16 +182,33 @@ class ModelSpec(Vocabulary, frozen=True):
             ("needs_colour names", self.needs_colour),
             ("equal_error_rate names", self.equal_error_rate),
             ("min_thresholds names", self.min_thresholds),
+            ("max_thresholds names", self.max_thresholds),
+            ("gates names", {*self.gates}.union(*self.gates.values())),
             ("crop_attribute is", [self.crop_attribute] if self.crop_attribute else []),
         ):
             if unknown := sorted(set(names) - set(self.attributes)):
                 raise ValueError(f"{role} {unknown[0]!r}, which is no attribute")
+        check_gates(self.gates, self.needs_colour)
+
+    @property
+    def is_large(self) -> bool:
+        """Whether its network is SigLIP's tower, which is hundreds of times slower than ours."""
+        return "siglip" in self.provenance.backbone
 
     def marked(self, mark: Mark) -> tuple[str, ...]:
         return tuple(name for name in self.attributes if mark in self.marks.get(name, ()))
 
     def colour_columns(self) -> list[int]:
         return self.columns_of(self.needs_colour)
+
+    def mask(self) -> Mask:
+        return self.mask_for(self.needs_colour, self.gates)
+
+    def when_unknown(self) -> dict[str, tuple[str, ...]]:
+        """The attributes that may be unknown, by a phrase that says when."""
+        cases = {"On a crop without colour": self.needs_colour}
+        cases |= {f"When {gate} is below {GATE_THRESHOLD}": own for gate, own in self.gates.items()}
+        return {when: names for when, names in cases.items() if names}
 
     def on_other_pictures(self) -> str:
         """Says what becomes of a picture that is not a crop."""
@@ -204,6 +227,12 @@ class ModelSpec(Vocabulary, frozen=True):
             return self.provenance.data
         own = DataSource(f"the model {name}", "Its trainer", self.terms.strip().removesuffix("."))
         return (*self.provenance.data, own)
+
+
+def check_gates(gates: Mapping[str, Collection[str]], needs_colour: Collection[str]) -> None:
+    masked = {*needs_colour}.union(*gates.values())
+    if both := sorted(masked & {*gates, CROP_ATTRIBUTE}):
+        raise ValueError(f"{both[0]!r} is always known, so it cannot need a gate or colour")
 
 
 class _Versioned(Struct):

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from dropnet.arrays import Decisions, Floats, Indices, Scores
 from dropnet.errors import DropnetError, unknown_name
+from dropnet.model.mask import GATE_THRESHOLD
 from dropnet.model.spec import HIDDEN_MARKS, THRESHOLD_SETS, ModelSpec, Vocabulary
 
 SCORE_DECIMALS = 5
@@ -64,11 +65,13 @@ class DecisionRule:
         for name, value in overrides.items():
             if name not in spec.attributes:
                 raise unknown_name("attribute", name, spec.attributes)
+            if name in spec.gates and value != GATE_THRESHOLD:
+                raise DropnetError(f"{name} is a gate, whose threshold is part of the graph.")
             if not (isinstance(value, Real) and 0 <= value <= 1):
                 raise DropnetError(f"The threshold of {name} must be from 0 to 1, not {value!r}.")
         rule = cls.of(spec, threshold_set, {**spec.thresholds[threshold_set], **overrides})
         reported = spec.attributes if attributes is None else _chosen(attributes, spec.attributes)
-        hidden = {spec.crop_attribute}
+        hidden = {spec.crop_attribute, *spec.gates}
         if attributes is None and not all_tags:
             hidden.update(name for name, marks in spec.marks.items() if HIDDEN_MARKS & {*marks})
         shown = tuple(name for name in reported if name not in hidden)

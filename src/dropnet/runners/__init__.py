@@ -19,8 +19,8 @@ DEVICES = ("auto", "cpu", "cuda", "tensorrt")
 def open_runner(model: ModelFolder, device: str, precision: str) -> Runner:
     """Opens a back end. A device or a precision that is named is the one that runs, or it fails.
 
-    A GPU's number may follow its device, as in `cuda:1`. An attribute in the spec's `needs_colour`
-    is unknown if and only if the runner scores it exactly 0.
+    A GPU's number may follow its device, as in `cuda:1`. An attribute in the spec's `needs_colour`,
+    or behind one of its `gates`, is unknown if and only if the runner scores it exactly 0.
     """
     return _masking(model, _open(model, device, precision))
 
@@ -58,7 +58,7 @@ def parse_device(device: str) -> tuple[str, int]:
 
 def _masking(model: ModelFolder, runner: Runner) -> Runner:
     spec = model.spec
-    return MaskingRunner(runner, spec.colour_columns()) if graphs_lack_mask(spec) else runner
+    return MaskingRunner(runner, spec.mask()) if graphs_lack_mask(spec) else runner
 
 
 def _open(model: ModelFolder, device: str, precision: str) -> Runner:

@@ -1,14 +1,15 @@
 """What every back end offers, and the pool with which threads share a GPU."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
 from dropnet.arrays import Crops, Scores
-from dropnet.crop_checks import mask_columns
+from dropnet.crop_checks import masked
+from dropnet.model.mask import Mask
 from dropnet.runners.batching import BATCH_SIZE
 
 Slot = TypeVar("Slot")
@@ -30,13 +31,13 @@ class Runner(Protocol):
 class MaskingRunner:
     """Masks the columns that need colour, after a back end whose graph does not."""
 
-    def __init__(self, runner: Runner, columns: Sequence[int]) -> None:
-        self._runner, self._columns = runner, columns
+    def __init__(self, runner: Runner, mask: Mask) -> None:
+        self._runner, self._mask = runner, mask
         self.device, self.precision = runner.device, runner.precision
         self.batch_size = runner.batch_size
 
     def __call__(self, crops: Crops) -> Scores:
-        return mask_columns(self._columns, crops, self._runner(crops))
+        return masked(self._mask, crops, self._runner(crops))
 
 
 def score_in_batches(

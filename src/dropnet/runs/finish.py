@@ -30,6 +30,7 @@ from dropnet.scoring.calibration import (
     positive_rates,
 )
 from dropnet.train.losses.base import Criterion
+from dropnet.train.recipe import Recipe
 from dropnet.train.state import TrainingState
 
 _TRAINING_SAMPLES = 2048
@@ -102,8 +103,14 @@ def _thresholds(
     for key, own in thresholds.items():
         own |= {name: start[key][name] for name in run.inherited}
         if run.learns_is_crop:
-            own[CROP_ATTRIBUTE] = round(1 / (1 + _WITHHOLDING_COST), SCORE_DECIMALS)
+            own[CROP_ATTRIBUTE] = crop_threshold(run.recipe, key)
     return thresholds
+
+
+def crop_threshold(recipe: Recipe, threshold_set: str) -> float:
+    """It is never fitted, since validation has few negatives, and only clean crops."""
+    least = recipe.min_thresholds.get(CROP_ATTRIBUTE, 0) if threshold_set == "f1" else 0
+    return max(round(1 / (1 + _WITHHOLDING_COST), SCORE_DECIMALS), least)
 
 
 def _samples(run: Run, inputs: Inputs, data: Decoded) -> Samples:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from rich.progress import Progress
 
-from dropnet.arrays import Crops, Floats, Indices, InputSize, Labels
+from dropnet.arrays import Crops, Floats, Indices, InputSize
 from dropnet.data import DataSet, LabelledCrops, cache
 from dropnet.data.fingerprints import Fingerprints, fingerprints
 from dropnet.data.split import concatenated, training_and_validation, with_origins
@@ -16,15 +16,14 @@ from dropnet.errors import DropnetError, unknown_name
 from dropnet.label_noise.correction import Labelled
 from dropnet.model.spec import CROP_ATTRIBUTE, Subject
 from dropnet.model_folder import ModelFolder
-from dropnet.runs.run_folder import SCRATCH_FOLDER, Run, read_fingerprints, read_run
-from dropnet.scoring.calibration import logit, positive_rates
+from dropnet.runs.run_folder import RUN_FILE, SCRATCH_FOLDER, Run, read_fingerprints, read_run
 from dropnet.scoring.seen_crops import SeenCrops
+from dropnet.scoring.set_priors import logit_adjustments
 from dropnet.train.distributed import ProcessGroup
 from dropnet.train.pictures import CropStore, Pictures, Sampler
 from dropnet.train.recipe import Recipe
 
 _NEGATIVES_PER_HELD_OUT = 10
-_PRIOR_CROPS = 100  # A set of this size has its own priors shrunk halfway toward the overall ones.
 
 
 @dataclass(frozen=True)
@@ -77,12 +76,20 @@ def choose_inputs(
     return Inputs(training, validation, fingerprints(paths), *others, subject, places)
 
 
+def teaching_model(recipe: Recipe) -> ModelFolder | None:
+    """Opens `teacher_run` if it names a model, and no run folder."""
+    is_model = recipe.teacher_run and not Path(recipe.teacher_run, RUN_FILE).exists()
+    return ModelFolder.open(recipe.teacher_run) if is_model else None
+
+
 def learned_before(recipe: Recipe) -> Fingerprints:
     """Returns those of the crops that trained the recipe's starting model or its teacher."""
     seen = learned_before(recipe.teacher) if recipe.teacher else np.zeros(0, np.uint32)
     if recipe.start_from:
         seen = np.union1d(seen, SeenCrops.of(ModelFolder.open(recipe.start_from)).all())
-    if recipe.teacher_run:
+    if model := teaching_model(recipe):
+        seen = np.union1d(seen, SeenCrops.of(model).all())
+    elif recipe.teacher_run:
         seen = np.union1d(seen, read_fingerprints(Path(recipe.teacher_run)))
     return seen
 
@@ -130,7 +137,7 @@ def decode(
     parts = training, inputs.validation
     labels = [part.labels_for(run.vocabulary.attributes) for part in parts]
     set_count = 1 + max(_sets(part).max() for part in parts)
-    by_set = _logit_adjustments(labels[0], _sets(training), set_count, recipe.loss.set_priors)
+    by_set = logit_adjustments(labels[0], _sets(training), set_count, recipe.loss.set_priors)
     seen, validating = (
         Labelled(own, part.people(), by_set[_sets(part)])
         for part, own in zip(parts, labels, strict=True)
@@ -146,22 +153,10 @@ def sampling_weights(recipe: Recipe, people: Indices, sets: Indices) -> Floats:
     return balanced
 
 
-def _logit_adjustments(labels: Labels, sets: Indices, count: int, strength: float) -> Floats:
-    """Returns [sets, A]: how far each data set's prior log odds lie from the overall ones.
-
-    If one set was filmed in summer and another in winter, the background tells the sleeves. Adding
-    these to the logits in training leaves the network only what it can see on the person.
-    """
-    overall, by_set = positive_rates(labels), []
-    for own in (labels[sets == number] for number in range(count)):
-        positives = np.nansum(own, axis=0) + _PRIOR_CROPS * overall
-        by_set.append(logit(positives / ((~np.isnan(own)).sum(axis=0) + _PRIOR_CROPS)))
-    return np.asarray(strength * (np.array(by_set) - logit(overall)), np.float32)
-
-
 def _largest_size(recipe: Recipe) -> InputSize:
     """Views are rendered from the larger of two sizes, so that a teacher sees all detail."""
-    teacher = read_run(Path(recipe.teacher_run)).recipe if recipe.teacher_run else recipe.teacher
+    model, run = teaching_model(recipe), recipe.teacher_run
+    teacher = model.spec if model else read_run(Path(run)) if run else recipe.teacher
     sizes = [each.input_size for each in (recipe, teacher) if each and each.input_size]
     return max(sizes, key=lambda size: size.height * size.width)
 

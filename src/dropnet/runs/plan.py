@@ -15,15 +15,24 @@ from dropnet.data.split import rows_to_exchange
 from dropnet.data.unlabelled import flat
 from dropnet.errors import DropnetError, unknown_name
 from dropnet.files import path_text, sha256
-from dropnet.model.groups import new_colours, widened_groups
+from dropnet.model.groups import new_members, widened_gates, widened_groups
 from dropnet.model.spec import CROP_ATTRIBUTE, Mark, ModelSpec, Provenance, Vocabulary
 from dropnet.model_folder import ModelFolder
-from dropnet.runs.inputs import Inputs, learned_before
+from dropnet.runs.inputs import Inputs, learned_before, teaching_model
 from dropnet.runs.migration import FORMAT_VERSION
 from dropnet.runs.run_folder import Run, read_finished_run
 from dropnet.train.recipe import Recipe
 
-_FREE_TO_CHANGE = ("about", "subject", "subjective", "needs_colour", "cuda_graph")
+_FREE_TO_CHANGE = (
+    "about",
+    "subject",
+    "subjective",
+    "needs_colour",
+    "photo_confidence",
+    "cuda_graph",
+)
+THRESHOLD_LIMITS = ("min_thresholds", "max_thresholds")
+_OF_ATTRIBUTES = ("subjective", "needs_colour", "gates", "equal_error_rate", *THRESHOLD_LIMITS)
 # Distillation holds the old outputs only on the given crops. A slow backbone holds them elsewhere.
 _INHERITING_SHARE = 0.1
 
@@ -39,10 +48,10 @@ def plan(recipe: Recipe, inputs: Inputs) -> Run:
         raise DropnetError("Unlabelled crops need a [teacher] in the recipe, or --teacher.")
     recipe = _completed(recipe, training, vocabulary, inherits=inherits)
     recipe = replace(recipe, subject=recipe.subject or inputs.subject)
-    for key in ("subjective", "needs_colour", "equal_error_rate", "min_thresholds"):
-        for name in getattr(recipe, key):
-            if name not in vocabulary.attributes:
-                raise unknown_name(f"attribute for {key}", name, vocabulary.attributes)
+    named = {key: getattr(recipe, key) for key in _OF_ATTRIBUTES} | recipe.gates
+    for key, names in (named | {"without": recipe.distillation.without}).items():
+        if name := next((name for name in names if name not in vocabulary.attributes), None):
+            raise unknown_name(f"attribute for {key}", name, vocabulary.attributes)
 
     parts = training, inputs.validation
     exchanged = rows_to_exchange(*parts, np.isin(inputs.fingerprints, learned_before(recipe)))
@@ -99,6 +108,7 @@ def _outputs(
     old = kept.attributes if kept else ()
     new = inputs.training.spelled_as(old).vocabulary
     names = [name for name in dict.fromkeys((*old, *new.attributes)) if name != CROP_ATTRIBUTE]
+    names.sort(key=lambda name: name in recipe.gates or bool(kept and name in kept.gates))
     if recipe.synthetic_negatives or inputs.negatives or CROP_ATTRIBUTE in old:
         names.append(CROP_ATTRIBUTE)
     groups = widened_groups(kept, new) if kept else new.groups
@@ -121,8 +131,11 @@ def _completed(
         def joined(own: Sequence[str], theirs: Sequence[str]) -> tuple[str, ...]:
             return tuple(dict.fromkeys([*own, *(name for name in theirs if name in names)]))
 
-        colours = new_colours(spec, training.spelled_as(spec.attributes).vocabulary)
-        floors = {name: least for name, least in spec.min_thresholds.items() if name in names}
+        def among_outputs(limits: dict[str, float]) -> dict[str, float]:
+            return {name: limit for name, limit in limits.items() if name in names}
+
+        given = training.spelled_as(spec.attributes).vocabulary
+        colours = new_members(spec, spec.needs_colour, given)
         recipe = replace(
             recipe,
             backbone=spec.provenance.backbone,
@@ -132,7 +145,9 @@ def _completed(
             subjective=joined(recipe.subjective, spec.marked("subjective")),
             needs_colour=joined(recipe.needs_colour, spec.needs_colour + colours),
             equal_error_rate=joined(recipe.equal_error_rate, spec.equal_error_rate),
-            min_thresholds=floors | recipe.min_thresholds,
+            gates=widened_gates(spec, given, names) | recipe.gates,
+            min_thresholds=among_outputs(spec.min_thresholds) | recipe.min_thresholds,
+            max_thresholds=among_outputs(spec.max_thresholds) | recipe.max_thresholds,
         )
     size = recipe.input_size or cache.default_input_size(training.paths)
     share = recipe.optimiser.backbone_share or (_INHERITING_SHARE if inherits else 1)
@@ -153,6 +168,8 @@ def _provenance(recipe: Recipe, inputs: Inputs) -> Provenance:
     data, source = [*inputs.training.sources, *recipe.credits], None
     if recipe.teacher:
         source = _provenance(recipe.teacher, inputs)
+    elif model := teaching_model(recipe):
+        source = replace(model.spec.provenance, data=model.spec.sources(model.name))
     elif recipe.teacher_run:
         source = read_finished_run(Path(recipe.teacher_run)).provenance
     data += source.data if source else ()

@@ -11,7 +11,7 @@ from dropnet.distillation.teacher import SoftTargets
 from dropnet.runs import run_folder
 from dropnet.runs.inputs import Inputs
 from dropnet.runs.migration import FORMAT_VERSION, with_defaults_of
-from dropnet.runs.plan import plan
+from dropnet.runs.plan import THRESHOLD_LIMITS, plan
 from dropnet.runs.run_folder import CHECKPOINT_FILE, RUN_FILE, TEACHER_FOLDER, Run
 from dropnet.scoring.calibration import logit, positive_rates
 from dropnet.train.checkpoint import Saved
@@ -46,8 +46,8 @@ def plan_like(earlier: Run, recipe: Recipe, inputs: Inputs) -> Run:
         return plan(recipe, inputs)
     given = with_defaults_of(earlier.first_format, recipe, earlier.input_size)
     if earlier.first_format == 2:  # It took no rules for thresholds from a starting model.
-        run = plan(given, inputs)
-        rules = {key: getattr(given, key) for key in ("equal_error_rate", "min_thresholds")}
+        run, keys = plan(given, inputs), ("equal_error_rate", "gates", *THRESHOLD_LIMITS)
+        rules = {key: getattr(given, key) for key in keys}
         return replace(run, recipe=replace(run.recipe, **rules))
     # Format 1 took only its weights from a starting model, and did not hash the images.
     backbone = earlier.recipe.backbone if given.start_from else given.backbone

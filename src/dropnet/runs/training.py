@@ -19,7 +19,7 @@ from dropnet.model.spec import document_bytes
 from dropnet.runs import run_folder
 from dropnet.runs.assembly import assemble, new_network
 from dropnet.runs.finish import finish
-from dropnet.runs.inputs import Inputs, decode
+from dropnet.runs.inputs import Inputs, decode, teaching_model
 from dropnet.runs.plan import differences, plan, with_descriptions
 from dropnet.runs.resume_migration import migrate_unfinished, plan_like
 from dropnet.runs.run_folder import CHECKPOINT_FILE, RUN_FILE, SCRATCH_FOLDER, TEACHER_FOLDER, Run
@@ -83,6 +83,8 @@ class Trainer:
         group, progress = self.group, self.progress
         network = new_network(run, folder)  # First, so that a bad one is refused at once.
         teacher = self._teacher(run, inputs, folder)
+        if teacher and not {*teacher.attributes} & {*run.vocabulary.attributes}:
+            raise DropnetError("The teacher knows none of this run's attributes.")
         data = decode(run, inputs, folder, group, progress)
         state, correction = assemble(run, network, teacher, data, folder, group, progress)
         del teacher  # It may fill much of the GPU.
@@ -102,6 +104,8 @@ class Trainer:
         """Opens the teacher, unless its targets are stored. One in the recipe is trained first."""
         if not run.recipe.has_teacher or run_folder.targets_file(folder, "distillation").exists():
             return None
+        if model := teaching_model(run.recipe):
+            return Teacher.of_model(model, model.spec.attributes)
         source = Path(run.recipe.teacher_run)
         if recipe := run.recipe.teacher:
             source = _teacher_folder(folder, recipe, inputs.labelled())
@@ -111,8 +115,6 @@ class Trainer:
         taught = run_folder.read_finished_run(source)
         assert taught.outcome
         attributes = taught.vocabulary.attributes
-        if not set(attributes) & set(run.vocabulary.attributes):
-            raise DropnetError(f"The teacher in {source} knows none of this run's attributes.")
         if taught.recipe.augmentation.mirror and not run.recipe.augmentation.mirror:
             raise DropnetError(
                 f"The teacher in {source} learned from mirrored crops, so it cannot tell left from "

@@ -59,6 +59,8 @@ class SceneTagger:
                 tiles=tiles,
             )
         self.detector, self.subject = detector, detector.subject
+        own = self.pipeline.model.spec.photo_confidence if detector.has_default_confidence else None
+        self.photo_confidence = own or detector.min_confidence
 
     def tag(
         self,
@@ -86,7 +88,7 @@ class SceneTagger:
         self, pixels: Pixels, min_confidence: float | None = None, part: Box | None = None
     ) -> Detections:
         """The detector's boxes from left to right, without a margin. `part` is a `Network`'s."""
-        found = self.detector.network(pixels, min_confidence or self.detector.min_confidence, part)
+        found = self.detector.network(pixels, min_confidence or self.photo_confidence, part)
         inside = found.xyxy.clip(0, np.tile(pixels.shape[1::-1], 2))
         found = found.take((inside[:, 2:] - inside[:, :2] > 1).all(axis=1))  # not in the padding
         found = found.take(np.argsort(-found.confidence)[:MOST_BOXES])
@@ -167,13 +169,13 @@ class SceneModels:
         return scene.pipeline.model.name if self.are_several else None
 
     def detect(
-        self, pixels: Pixels, share_of_confidence: float = 1, part: Box | None = None
+        self, pixels: Pixels, share_of_confidence: float | None = None, part: Box | None = None
     ) -> list[Detections]:
-        """Each model's boxes. A subject is looked for once."""
+        """Each model's boxes, by default for a photograph. A subject is looked for once."""
         found: dict[str, Detections] = {}
         for scene in self.scenes:
             if scene.subject not in found:
-                least = share_of_confidence * scene.detector.min_confidence
+                least = share_of_confidence and share_of_confidence * scene.detector.min_confidence
                 found[scene.subject] = scene.detect(pixels, least, part)
         return [found[scene.subject] for scene in self.scenes]
 

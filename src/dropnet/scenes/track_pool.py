@@ -12,7 +12,7 @@ from dropnet.results import Batch, Reason
 from dropnet.runners.batching import batches
 from dropnet.scenes.observations import FrameBoxes, Observation
 from dropnet.scenes.tracker import Tracker, Tracklet
-from dropnet.scenes.tracks import TrackState
+from dropnet.scenes.tracks import LARGE_SAMPLING, USUAL_SAMPLING, TrackState
 from dropnet.scenes.zones import ZoneAndLines
 
 DEFAULT_RATE = 25
@@ -34,9 +34,13 @@ class TrackPool:
         self._states: dict[Hashable, TrackState] = {}  # by our tracklets, or the caller's ids
         self._tracker = Tracker()
         self.ended: list[TrackState] = []  # by the last step
-        names = pipeline.model.spec.attributes
+        self._sampling = LARGE_SAMPLING if pipeline.model.spec.is_large else USUAL_SAMPLING
+        spec = pipeline.model.spec
+        names = spec.attributes
         self._is_facing = np.array([name.startswith("facing_") for name in names])
-        self._is_crop = np.array([name == pipeline.model.spec.crop_attribute for name in names])
+        self._is_crop = np.array([name == spec.crop_attribute for name in names])
+        # These change as a person turns or is hidden, so they do not tell who it is.
+        self._is_passing = self._is_facing | self._is_crop | np.isin(names, [*spec.gates])
 
     def finish(self) -> None:
         """Ends every track."""
@@ -71,7 +75,9 @@ class TrackPool:
         for row, observation in readable.items():
             if (key := keys.get(row)) is not None:
                 if key not in self._states:
-                    self._states[key] = TrackState(observation, self._zone_and_lines)
+                    self._states[key] = TrackState(
+                        observation, self._zone_and_lines, self._sampling
+                    )
                 tracked[row] = state = self._states[key]
                 state.add(observation)
                 state.last_frame = seen.number
@@ -134,7 +140,7 @@ class TrackPool:
             observation.scores, observation.shows = rows[row], shows[row]
             observation.is_withheld |= bool(rejected[row])
             observation.is_doubtful &= bool((rows[row, self._is_crop] < _SURE_CROP).any())
-        scores, tells = rows.clip(0.001, 0.999), shows & ~self._is_facing & ~rejected[:, None]
+        scores, tells = rows.clip(0.001, 0.999), shows & ~self._is_passing & ~rejected[:, None]
         return np.where(tells, np.log(scores / (1 - scores)), np.nan)
 
     def _is_over(self, key: Hashable, seen: FrameBoxes) -> bool:

@@ -1,6 +1,7 @@
 """What is kept of one track while a video goes by."""
 
 from collections import Counter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,15 +10,27 @@ from dropnet.results import Track
 from dropnet.scenes.observations import Observation
 from dropnet.scenes.zones import Crossings, ZoneAndLines
 
-SETTLED_CROPS = 10  # A track has settled once this many of its crops are pooled.
-_SETTLED_STEP = 5  # From then on, it is scored in one of this many frames.
 _MOVE = 0.75  # how far an edge of a box must go, as a share of its height
+
+
+class Sampling(NamedTuple):
+    """Which of a track's crops are scored."""
+
+    settled_crops: int  # A track has settled once this many of its crops are pooled.
+    step: int  # From then on, it is scored in one of this many frames,
+    margin: float  # and for a crop whose quality exceeds its best one's by this much.
+
+
+USUAL_SAMPLING, LARGE_SAMPLING = Sampling(10, 5, 0), Sampling(3, 50, 0.05)
 
 
 class TrackState:
     """Pools a track's scores, and keeps its best crop and its crossings."""
 
-    def __init__(self, first: Observation, zone_and_lines: ZoneAndLines) -> None:
+    def __init__(
+        self, first: Observation, zone_and_lines: ZoneAndLines, sampling: Sampling
+    ) -> None:
+        self._sampling = sampling
         self.id: int | None = None  # It gets one once it is confirmed, and has been in the zone.
         self.start = self.end = first.time
         self.best = self.latest = first  # The latest is the last crop that was pooled.
@@ -33,7 +46,7 @@ class TrackState:
 
     @property
     def is_settled(self) -> bool:
-        return self.pooled >= SETTLED_CROPS
+        return self.pooled >= self._sampling.settled_crops
 
     @property
     def is_an_object(self) -> bool:
@@ -42,8 +55,9 @@ class TrackState:
 
     def needs_scores(self, observation: Observation) -> bool:
         """A settled track is scored less often, but always for a better crop."""
-        is_wanted = not self.is_settled or observation.quality > self.best.quality
-        return (is_wanted and observation.is_in_zone) or self._unscored >= _SETTLED_STEP - 1
+        _, step, margin = self._sampling
+        is_wanted = not self.is_settled or observation.quality > self.best.quality + margin
+        return (is_wanted and observation.is_in_zone) or self._unscored >= step - 1
 
     def add(self, observation: Observation) -> None:
         self._unscored = self._unscored + 1 if observation.scores is None else 0

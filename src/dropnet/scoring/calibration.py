@@ -12,6 +12,7 @@ import numpy as np
 from msgspec import Struct
 
 from dropnet.arrays import Floats, Indices, Labels, Scores
+from dropnet.model.mask import GATE_THRESHOLD
 from dropnet.model.spec import THRESHOLD_SETS
 from dropnet.model.thresholds import SCORE_DECIMALS
 from dropnet.scoring.metrics import Confusion
@@ -81,8 +82,8 @@ def positive_rates(labels: Labels) -> Floats:
     return cast(Floats, (np.nansum(labels, axis=0) + 0.5) / ((~np.isnan(labels)).sum(0) + 1))
 
 
-class F1Rules(Protocol):
-    """What a recipe asks of the `f1` thresholds. A model's spec keeps it for later fits."""
+class ThresholdRules(Protocol):
+    """What a recipe asks of the thresholds. A model's spec keeps it for later fits."""
 
     @property
     def tags_per_positive(self) -> float | None: ...
@@ -90,10 +91,14 @@ class F1Rules(Protocol):
     def equal_error_rate(self) -> tuple[str, ...]: ...
     @property
     def min_thresholds(self) -> Mapping[str, float]: ...
+    @property
+    def max_thresholds(self) -> Mapping[str, float]: ...
+    @property
+    def gates(self) -> Mapping[str, Sequence[str]]: ...
 
 
 def fit_thresholds_under(
-    rules: F1Rules,
+    rules: ThresholdRules,
     names: Sequence[str],
     scores: Scores,
     labels: Labels,
@@ -107,7 +112,10 @@ def fit_thresholds_under(
     for at, name in enumerate(names):
         if name in rules.equal_error_rate:
             fitted["f1"][at] = _equal_error_threshold(scores[:, at], labels[:, at])
-        fitted["f1"][at] = max(fitted["f1"][at], rules.min_thresholds.get(name, 0))
+        least, most = rules.min_thresholds.get(name, 0), rules.max_thresholds.get(name, 1)
+        fitted["f1"][at] = min(max(fitted["f1"][at], least), most)
+        for values in fitted.values() if name in rules.gates else ():
+            values[at] = GATE_THRESHOLD
     return {key: dict(zip(names, values, strict=True)) for key, values in fitted.items()}
 
 

@@ -74,7 +74,7 @@ class Example(NamedTuple):
             folder = ModelFolder.open(model or own.path)
         except DropnetError as error:
             raise DropnetError(f"{results} is from {own.name}. {error} {advice}") from error
-        if own.hash not in (folder.model_hash, folder.spec.migrated_from):
+        if own.hash != folder.model_hash:
             raise DropnetError(
                 f"{results} is from {own.name} ({own.hash[:12]}), and {model or own.path} is "
                 f"another model ({folder.model_hash[:12]}). Their embeddings differ. {advice}"

@@ -95,7 +95,9 @@ class ServedModel:
         if not (detect and self.scenes and LEAST_CONFIDENCE <= min_confidence <= 1):
             message = f"min_confidence is from {LEAST_CONFIDENCE} to 1, and needs detect=true."
             raise ApiError("invalid_option", message)
-        detector = replace(self.scenes.detector, min_confidence=min_confidence)
+        detector = replace(
+            self.scenes.detector, min_confidence=min_confidence, has_default_confidence=False
+        )
         return SceneTagger(self.pipeline, detector)
 
     def tag_batch(self, batch: Sequence[tuple[DecisionRule, list[Upload]]]) -> list[list[Result]]:

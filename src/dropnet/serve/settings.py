@@ -51,7 +51,7 @@ class Limits(Struct, frozen=True):
 
 
 class Settings(Struct, frozen=True):
-    models: tuple[str, ...] = ()  # None named means all the shipped ones.
+    models: tuple[str, ...] = ()  # None named means all the small shipped ones.
     device: str = "auto"
     precision: str = "auto"
     threads: Count | None = None

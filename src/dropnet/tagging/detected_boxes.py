@@ -57,6 +57,8 @@ class DetectedBoxes:
             "annotate": annotator and path_text(annotator.folder.resolve()),
         }
         self.settings |= {"tiles": detectors[0].tiles} if detectors[0].tiles else {}
+        lowered = [s.photo_confidence != s.detector.min_confidence for s in models.scenes]
+        self.settings |= {"confidence in photographs": lowered} if any(lowered) else {}
         self.settings |= {} if motion else {"motion": False}
         self._rotate = rotate
         self.settings |= {"rotate": rotate} if rotate else {}

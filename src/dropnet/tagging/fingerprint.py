@@ -23,7 +23,7 @@ def model_settings(spec: ModelSpec, rule: DecisionRule, device: str, precision: 
         "shown tags": rule.shown != default.shown and rule.shown,
     }
     return {
-        "model": [[f.migrated_from or f.sha256 for f in spec.files.values()], spec.attributes],
+        "model": [[file.sha256 for file in spec.files.values()], spec.attributes],
         "device": device,
         "precision": precision,
         "thresholds": [rule.thresholds, rule.exclusive],

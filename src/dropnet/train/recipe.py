@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from dropnet.arrays import InputSize
 from dropnet.errors import DropnetError
 from dropnet.files import read_text
-from dropnet.model.spec import DataSource, Probability, Subject
+from dropnet.model.spec import DataSource, Probability, Subject, check_gates
 
 _RENAMED_KEYS = {"lessons": "distillation", "dusk": "low_light", "roughen": "sharpen"}
 _EPOCHS = 6
@@ -83,6 +83,7 @@ class Distillation(_Section, frozen=True):
     unlabelled: Annotated[float, Meta(ge=0, le=16)] = 0.25  # crops for each labelled one
     views: Count = 0  # 0: one for each crop, and at least a few thousand
     batch_size: Count = 0  # 0: the labelled batch, and its unlabelled crops
+    without: tuple[str, ...] = ()  # The attributes that the teacher must not teach.
     # These may change what a view shows, so only a teacher can label it.
     mixup: Probability = 0.1
     cutmix: Probability = 0.1
@@ -96,7 +97,9 @@ class Recipe(_Section, frozen=True):
     subject: Subject | None = None  # What --detect looks for. None: by the data sets
     subjective: tuple[str, ...] = ()  # The attributes whose labels are opinions.
     needs_colour: tuple[str, ...] = ()  # The attributes that a grey crop cannot show.
+    gates: dict[str, tuple[str, ...]] = {}  # For each gate, the attributes that need it.
     trim_padding: bool = False
+    photo_confidence: Probability | None = None  # None: the detector's own default
     credits: tuple[DataSource, ...] = ()  # For the pictures that come without labels.
     backbone: str = "mobilenetv4_conv_small.e2400_r224_in1k"
     pretrained: bool = True
@@ -122,15 +125,17 @@ class Recipe(_Section, frozen=True):
     tags_per_positive: Positive | None = None  # The most, under `f1`. None: no limit
     equal_error_rate: tuple[str, ...] = ()  # Their `f1` thresholds treat both classes alike.
     min_thresholds: dict[str, Probability] = {}  # under `f1`, by attribute
+    max_thresholds: dict[str, Probability] = {}  # likewise
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
     loss: Loss = Loss()
     optimiser: Optimiser = Optimiser()
     augmentation: Augmentation = Augmentation()
     teacher: "Recipe | None" = None
-    teacher_run: str = ""  # A finished run folder, in place of `teacher`.
+    teacher_run: str = ""  # A finished run folder or a model, in place of `teacher`.
     distillation: Distillation = Distillation()
 
     def __post_init__(self) -> None:
+        check_gates(self.gates, self.needs_colour)
         if twice := [name for name, count in Counter(self.attributes).items() if count > 1]:
             raise ValueError(f"attributes names {twice[0]!r} twice")
         if self.teacher and (self.teacher.has_teacher or self.teacher.attributes):

@@ -86,15 +86,16 @@ def write_deepstream_classifier(
 
 
 def _attribute_table(spec: ModelSpec, rule: DecisionRule) -> str:
+    may_be_unknown = {*spec.needs_colour}.union(*spec.gates.values())
     rows = (
         f"    {{{quoted(name)}, {value!r}, {int(name in rule.shown)}, "
-        f"{int(name in spec.needs_colour)}}},\n"
+        f"{int(name in may_be_unknown)}}},\n"
         for name, value in rule.thresholds.items()
     )
     is_crop = list(rule.thresholds).index(rule.crop_attribute) if rule.crop_attribute else -1
     groups = (f"    {{{', '.join(map(str, columns))}}},\n" for columns in rule.exclusive)
     return (
-        f"// In output order: name, {rule.threshold_set} threshold, shown, and needs colour.\n"
+        f"// In output order: name, {rule.threshold_set} threshold, shown, and may be unknown.\n"
         f"const Attribute kAttributes[] = {{\n{''.join(rows)}}};\n\n"
         "// Each of these yields at most one tag.\n"
         f"const std::vector<std::vector<unsigned>> kGroups = {{\n{''.join(groups)}}};\n\n"

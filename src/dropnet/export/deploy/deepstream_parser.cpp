@@ -15,7 +15,7 @@ struct Attribute {
     const char *name;
     double threshold;
     bool shown;
-    bool needs_colour;
+    bool may_be_unknown;
 };
 
 #include "attributes.h"
@@ -36,7 +36,7 @@ extern "C" bool ParseDropnetTags(std::vector<NvDsInferLayerInfo> const &layers,
 
     std::vector<bool> tagged(count);
     for (unsigned i = 0; i < count; ++i) {
-        const bool unknown = kAttributes[i].needs_colour && scores[i] == 0;
+        const bool unknown = kAttributes[i].may_be_unknown && scores[i] == 0;
         tagged[i] = !unknown && rounded(scores[i]) >= kAttributes[i].threshold;
     }
     if (rounded(*std::max_element(scores, scores + count)) < kCropFloor) return true;

@@ -39,8 +39,9 @@ _RESIZE = {
 _DECISION = (
     f"Round each score to {SCORE_DECIMALS} decimals. One that reaches its threshold is a tag. "
     "Except under balanced, only the highest such score in each group is. "
-    "An attribute in needs_colour whose score is exactly 0, before rounding, is unknown, since the "
-    "crop has no colour. It is never a tag, even at a threshold of 0. "
+    "An attribute in needs_colour, or in a list of gates, whose score is exactly 0, before "
+    "rounding, is unknown, since the crop cannot show it. "
+    "It is never a tag, even at a threshold of 0. "
     "If there is a crop_attribute and its score is below its threshold, or if every score is below "
     "crop_floor, the picture is no crop, and has no tags. Leave the attributes in hidden out of "
     "the tags."
@@ -79,6 +80,7 @@ def write_triton_model(model: ModelFolder, repository: Path, engine_path: Path |
         "crop_floor": spec.crop_floor,
         "hidden": [name for name in spec.attributes if name not in shown],
         "needs_colour": spec.needs_colour,
+        "gates": spec.gates,
         "decision": _DECISION,
         "preprocessing": {
             "height": height,
@@ -105,4 +107,4 @@ def _masked_graph(model: ModelFolder) -> bytes:
         return model.graph("fp32")
     with needs_extra("calibrate"):  # for the onnx package
         from dropnet.export.colour_mask import with_mask
-    return with_mask(model.graph("fp32"), model.spec.colour_columns())
+    return with_mask(model.graph("fp32"), model.spec.mask())

@@ -24,7 +24,7 @@ from dropnet.export.extend.priors import parse_priors, resampled_rows, shifted
 from dropnet.export.model_files import write_model
 from dropnet.export.new_folder import check_unused
 from dropnet.export.row_file import RowFile
-from dropnet.model.groups import new_colours, widened_groups
+from dropnet.model.groups import new_members, widened_gates, widened_groups
 from dropnet.model.spec import CROP_ATTRIBUTE, ModelSpec, Vocabulary
 from dropnet.model.thresholds import DecisionRule, rules_by_set
 from dropnet.model_folder import ModelFolder
@@ -73,8 +73,9 @@ def extend_model(
     priors = parse_priors(prior_texts, names)
     log(f"Fitting {len(names)} new attributes on {len(labelled):,} crops.")
 
-    colours = [name for name in new_colours(old, labelled.vocabulary) if name in names]
+    colours = [n for n in new_members(old, old.needs_colour, labelled.vocabulary) if n in names]
     needs_colour = (*old.needs_colour, *colours)
+    gates = widened_gates(old, labelled.vocabulary, vocabulary.attributes)
     people, given = labelled.people(), labels[:, first:]
     crops = adapting.decoded(model, labelled, progress)
     fp32 = unmasked_graph(model, "fp32")
@@ -83,8 +84,8 @@ def extend_model(
     old_logits = features.extract(fp32, crops, blocks)
     heads = shifted(_fit(model, features, blocks, crops, given, labelled), given, priors)
     held_out = sigmoid(np.hstack([old_logits, heads.held_out[: len(given)]]))
-    checked = CheckedGraphs(log, vocabulary.columns_of(needs_colour))
-    labels = visible_labels(checked.colour_columns, crops, labels)
+    checked = CheckedGraphs(log, vocabulary.mask_for(needs_colour, gates))
+    labels = visible_labels(checked.mask.colours, crops, labels)
     own = labels[:, first:]
     both = has_both_classes(own)
     resampled = {at: resampled_rows(own[:, at], prior) for at, prior in priors.items() if both[at]}
@@ -115,6 +116,7 @@ def extend_model(
         extensions=(*old.extensions, adapting.record(model, labelled, names)),
         marks=old.marks | marks_by_attribute(found, ()),
         needs_colour=needs_colour,
+        gates=gates,
     )
     method = (
         f"Figures of `model.onnx` on the {len(labelled):,} crops of its last extension, "

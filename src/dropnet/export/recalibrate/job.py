@@ -69,7 +69,7 @@ def calibrate_model(
     fit = fitting.refit(old, known, aims)
     expected = fit.calibration.scores(logits[:FP32_CROPS])
     reference = Reference("the starting model, recalibrated", crops[:FP32_CROPS], expected)
-    checked = CheckedGraphs(log, old.colour_columns())
+    checked = CheckedGraphs(log, old.mask())
     checked.add_fp32(recalibrated(fp32, fit.calibration), reference)
     if "int8" in model.precisions:
         sample, rows = augmented_sample(crops, _INT8_CROPS)

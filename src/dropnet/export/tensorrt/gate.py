@@ -39,7 +39,8 @@ class Gate:
     @cached_property
     def _reference(self) -> Reference:
         fp32 = open_runner(self.model, "cpu", "fp32")
-        return Reference("FP32", self.crops, score_in_batches(fp32, self.crops))
+        scores = score_in_batches(fp32, self.crops)
+        return Reference("FP32", self.crops, scores, mask=self.model.spec.mask())
 
 
 def crops_per_second(runner: Runner, crops: Crops, repeats: int = 50) -> float:

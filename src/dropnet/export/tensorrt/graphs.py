@@ -46,7 +46,7 @@ def derive_graph(
 
 
 def _masked(model: ModelFolder, graph: onnx.ModelProto) -> onnx.ModelProto:
-    return onnx.load_from_string(with_mask(graph.SerializeToString(), model.spec.colour_columns()))
+    return onnx.load_from_string(with_mask(graph.SerializeToString(), model.spec.mask()))
 
 
 def _most_int8(

@@ -74,7 +74,7 @@ def write_report(folder: Path, run: Run) -> str:
 def _notes(run: Run, outcome: Outcome) -> Iterator[str]:
     """Yields whatever must be known to read the verdicts rightly."""
     if any(source.labelled_by for source in run.label_sources):
-        yield "A model made these labels, so the figures show agreement, and not accuracy."
+        yield "Where a model made the labels, the figures show agreement, and not accuracy."
     if run.inherited:
         start = run.provenance.started_from
         yield f"{len(run.inherited)} more outputs are kept from {start} by distillation."

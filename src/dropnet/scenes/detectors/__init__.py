@@ -52,6 +52,7 @@ class Detector:
     min_confidence: float
     framing: Framing
     tiles: int | None = None
+    has_default_confidence: bool = False  # Then a model may take weaker boxes in photographs.
 
 
 def open_detector(
@@ -87,7 +88,7 @@ def open_detector(
     if margin is not None:  # The lift is kept within the margin, so that no chin is cut off.
         framing = Framing(margin, min(framing.lift, margin))
     least = min_confidence or _MIN_CONFIDENCES[subject]
-    return Detector(subject, network, digest, least, framing, tiles)
+    return Detector(subject, network, digest, least, framing, tiles, min_confidence is None)
 
 
 def _open_network(file: Path, subject: str, device: str, tiles: int | None) -> Network:
