@@ -17,7 +17,7 @@ from scipy.optimize import linear_sum_assignment
 from dropnet import Result, Tagger
 from dropnet.images.boxes import intersections
 from dropnet.results import Crossing, results_of
-from dropnet.scenes.scene import SceneModels
+from dropnet.scenes.scene import SceneModels, SceneTagger
 from dropnet.scenes.video import Video
 from dropnet.scenes.video_tagger import VideoTagger
 from dropnet.scenes.zones import Crossings, ZoneAndLines
@@ -87,12 +87,15 @@ def main() -> None:
     parser.add_argument("truth", type=Path)
     parser.add_argument("--model", default="pedestrian")
     parser.add_argument("--detector")
+    parser.add_argument("--min-confidence", type=float)
     parser.add_argument("--line", action="append")
     options = parser.parse_args()
 
     named = (line.split("=") for line in options.line or LINES)
     marked = ZoneAndLines(lines={name: ends.split(",") for name, ends in named})
-    scenes = Tagger(options.model, detector=options.detector).scenes
+    scenes = SceneTagger(
+        Tagger(options.model), options.detector, min_confidence=options.min_confidence
+    )
     records, found, times = follow(options.video, SceneModels([scenes], marked))
     truth, frames = read_truth(options.truth), list(times)
     ours = [crossing for record in records for crossing in record.track.crossings or ()]

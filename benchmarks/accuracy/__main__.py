@@ -1,9 +1,9 @@
-"""Measures the shipped models' INT8 files on their test sets.
+"""Measures the shipped models' default files on their test sets.
 
     python benchmarks/accuracy DATA [--write]
 
 DATA holds market1501/, peta-unseen/, celeba-hq/, celeba-aligned/, celeba-64-whole/ and
-celeba-64-tight/, and for faces also lfwa/ and prepared/, from train/prepare_data.py. Nothing is
+celeba-64-tight/, lfwa/, and prepared/ from train/prepare_data.py. Nothing is
 fitted.
 """
 
@@ -13,24 +13,26 @@ from pathlib import Path
 import crossroad
 from card_part import changes_table, measured_part, summary_table, with_part
 from measuring import Measured
-from ordinary_faces import sex_and_age_table
+from ordinary_faces import ORDINARY_METHOD, sex_and_age_table
+from photographs import PHOTOGRAPHS_METHOD, photographs_table
 from suites import SUITES
 
 from dropnet import DropnetError
-from dropnet.export.card import CARD_FILE, markdown_table, markdown_text
+from dropnet.export.card import CARD_FILE
 from dropnet.files import write_atomically
 
 ROOT = Path(__file__).resolve().parents[2]
 
 
-def withheld_table(measured: Measured, others: list[Path], crops: list[Path]) -> str:
-    rows = []
-    for holds, folders in (("other pictures", others), ("crops", crops)):
-        for folder in folders:
-            withheld, pictures = measured.withheld_in(folder)
-            share = f"{withheld:,} ({withheld / pictures:.2%})"
-            rows.append([markdown_text(folder.resolve().name), holds, f"{pictures:,}", share])
-    return markdown_table(["Folder", "Holds", "Pictures", "Withheld"], rows) if rows else ""
+def ordinary_table(measured: Measured, data: Path) -> str:
+    if not (data / "prepared").is_dir():
+        return ""
+    tagger = measured.tagger
+    if measured.spec.subject == "face":
+        others = photographs_table(tagger, data / "prepared/face")
+        return f"{ORDINARY_METHOD}\n\n{sex_and_age_table(tagger, data)}\n\n{others}"
+    table = photographs_table(tagger, data / "prepared/pedestrian", measured.suite.photograph_step)
+    return f"{PHOTOGRAPHS_METHOD}\n\n{table}"
 
 
 def run(options: argparse.Namespace) -> None:
@@ -39,16 +41,15 @@ def run(options: argparse.Namespace) -> None:
     for name in [options.only] if options.only else SUITES:
         model = (options.models / name).absolute()  # A bare name would mean the shipped model.
         measured = Measured.of(model, SUITES[name], options.data)
-        withheld = withheld_table(measured, options.others, options.crops)
-        ordinary = sex_and_age_table(measured.tagger, options.data) if name == "face" else ""
-        tables = [summary_table(measured), changes_table(measured), ordinary, withheld]
+        ordinary = ordinary_table(measured, options.data)
+        tables = [summary_table(measured), changes_table(measured), ordinary]
         print(*filter(None, [f"## {name}", *tables]), "", sep="\n\n")
         if options.write:
             from tradeoff import write_chart  # Only this needs Matplotlib.
 
             part, card = measured_part(measured, *tables[1:]), model / CARD_FILE
             write_atomically(card, with_part(card.read_text(encoding="utf-8"), part).encode())
-            if name != "pedestrian-fast":  # The chart has one panel for each subject.
+            if name in ("pedestrian", "face"):  # The chart has one panel for each subject.
                 write_chart(options.chart, measured)
 
 
@@ -61,9 +62,6 @@ def main() -> None:
     add("--write", action="store_true", help="renew each card's test figures, and the chart")
     add("--chart", type=Path, default=ROOT / "docs/tradeoff.svg")
     add("--reference", action="store_true", help="measure DATA/crossroad-0230 again")
-    folders = {"type": Path, "action": "append", "default": [], "metavar": "FOLDER"}
-    add("--others", **folders, help="pictures that should be withheld; may be repeated")
-    add("--crops", **folders, help="pictures that should not be withheld; may be repeated")
     try:
         run(parser.parse_args())
     except DropnetError as error:

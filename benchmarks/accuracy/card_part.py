@@ -7,7 +7,6 @@ import numpy as np
 from crossroad import SHARED, balanced_accuracies, mean_balanced_accuracy
 from groups import errors_table
 from measuring import Measured, ScoredCopy
-from ordinary_faces import ORDINARY_METHOD
 from PIL import Image
 from suites import UNSEEN
 
@@ -16,6 +15,9 @@ from dropnet.scoring.evaluation import Evaluation, Scored
 from dropnet.scoring.metrics import CALIBRATION_BINS, METRIC_TITLES, percent_text
 
 _BANDS = {"under 140": 0, "140 to 199": 140, "200 to 249": 200, "250 or more": 250}
+_CHANGES_METHOD = (
+    "Each crop got black bars that made it wider, or lost its colour, and was saved as a JPEG."
+)
 _TITLES = ("Balanced", "Accuracy", "F1")
 
 
@@ -52,14 +54,15 @@ def changes_table(measured: Measured) -> str:
         for folder in measured.suite.sampled
     ]
     header = ["A sample of", "Tags kept when padded", "Grey crops that get a colour"]
-    return markdown_table(header, rows)
+    return markdown_table(header, rows) if rows else ""
 
 
-def measured_part(measured: Measured, changes: str, ordinary: str, withheld_table: str) -> str:
+def measured_part(measured: Measured, changes: str, ordinary: str) -> str:
     figures = {name: measured.figures(name) for name in measured.suite.sets}
+    file = measured.spec.files[measured.tagger.pipeline.runner.precision]
     sections = [
         MEASURED_HEADING,
-        "Figures of `model.int8.onnx` from `python benchmarks/accuracy`, in percent. Nothing was "
+        f"Figures of `{file.name}` from `python benchmarks/accuracy`, in percent. Nothing was "
         f"fitted on these crops. {measured.suite.about} A withheld crop has no tags, so it counts "
         "as a negative for every attribute. Means leave out attributes that lack positive or "
         "negative labels.",
@@ -81,11 +84,8 @@ def measured_part(measured: Measured, changes: str, ordinary: str, withheld_tabl
         "which attributes they have, and these two shares reflect that too. A small group's "
         "figures are rough, and a dash means that the set lacks the labels.",
         errors_table(measured),
-        *(["### Ordinary faces", ORDINARY_METHOD, ordinary] if ordinary else ()),
-        "### Padded and grey crops",
-        "Each crop got black bars that made it wider, or lost its colour, and was saved as a JPEG.",
-        changes,
-        *(["### Other folders of pictures", withheld_table] if withheld_table else ()),
+        *(["### Ordinary pictures", ordinary] if ordinary else ()),
+        *(["### Padded and grey crops", _CHANGES_METHOD, changes] if changes else ()),
     ]
     return "\n\n".join(sections) + "\n"
 

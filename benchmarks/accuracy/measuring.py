@@ -12,7 +12,6 @@ from dropnet import DropnetError, Tagger
 from dropnet.arrays import Indices, Pixels
 from dropnet.data import LabelledCrops, part_to_test, read_data_set
 from dropnet.images import decode
-from dropnet.images.walk import ImageWalk
 from dropnet.model.spec import ModelSpec
 from dropnet.model.thresholds import DecisionRule, rules_by_set
 from dropnet.results import Result
@@ -36,9 +35,10 @@ class Measured:
 
     @classmethod
     def of(cls, model: Path, suite: Suite, data: Path) -> "Measured":
-        tagger, copies = Tagger(model, device="cpu", precision="int8"), {}
+        tagger, copies = Tagger(model, device="cpu"), {}
         for copy in (copy for copies in suite.sets.values() for copy in copies):
             crops = crops_to_test(data / copy.folder)
+            crops = crops.take(np.arange(0, len(crops), copy.step))
             labels = crops.labels_in(tagger.model.spec)
             scored = score_labelled(tagger, crops.paths, labels, _refuse_error)
             copies[copy.folder] = ScoredCopy(copy.title, crops, scored)
@@ -88,15 +88,6 @@ class Measured:
         colours = {name for name in self.spec.attributes if name.startswith(("upper_", "lower_"))}
         colours |= {f"{colour}_hair" for colour in ("black", "blond", "brown")}
         return kept / sum(map(len, plain)), np.mean([bool(tags & colours) for tags in grey])
-
-    def withheld_in(self, folder: Path) -> tuple[int, int]:
-        """How many of its pictures are withheld, and how many it has."""
-        results = self.tagger.tag(ImageWalk([folder]))
-        if not results:
-            raise DropnetError(f"{folder} holds no images.")
-        for result in results:
-            _refuse_error(result)
-        return sum(result.withheld is not None for result in results), len(results)
 
 
 def _sample_rows(count: int) -> Indices:

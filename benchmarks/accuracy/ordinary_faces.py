@@ -1,5 +1,6 @@
 """The face model's errors on people who are not CelebA's, by sex, age and origin as labelled."""
 
+import csv
 from pathlib import Path
 
 import numpy as np
@@ -11,14 +12,16 @@ from dropnet.scoring.metrics import percent_text
 
 ORDINARY_METHOD = (
     "Under the default thresholds. UTKFace and All-Age-Faces are their held-out tenths, without "
-    "the sex of children under six. LFW is the whole images of LFWA's test part, with its labels. "
+    "the sex of children under six. FairFace is its first 2,500 validation faces, without the sex "
+    "of children under three. LFW is the whole images of LFWA's test part, with its labels. "
     "Those are often wrong, and call many well-known men women. So a second row takes only the "
     "labels that agree with the majority among three or more images of that person. "
-    "A withheld face counts as wrong. The origins are UTKFace's own five labels."
+    "A withheld face counts as wrong. The origins are each set's own labels."
 )
 _ORIGINS = ("White", "Black", "Asian", "Indian", "other")  # by the third field of a file's name
 _SETS = {
     "LFW": "lfwa",
+    "FairFace": "prepared/face/fairface.csv",
     "UTKFace": "prepared/face/utkface.csv",
     "All-Age-Faces": "prepared/face/all-age-faces.csv",
 }
@@ -37,6 +40,9 @@ def sex_and_age_table(tagger: Tagger, data: Path) -> str:
         groups = {"all": np.ones(len(crops), bool)}
         if name == "LFW":
             groups["confirmed by other images"] = _confirmed(crops.people(), labels[:, 0])
+        if name == "FairFace":
+            origins = _fairface_origins(data / "fairface", crops.paths)
+            groups |= {origin: origins == origin for origin in np.unique(origins)}
         if name == "UTKFace":
             origins = np.array([int(path.name.split("_")[2]) for path in crops.paths])
             groups |= {origin: origins == at for at, origin in enumerate(_ORIGINS)}
@@ -56,6 +62,12 @@ def sex_and_age_table(tagger: Tagger, data: Path) -> str:
         "Withheld",
     ]
     return markdown_table(header, rows)
+
+
+def _fairface_origins(folder: Path, paths: list[Path]) -> np.ndarray:
+    with (folder / "fairface_label_val.csv").open() as file:
+        origins = {Path(row["file"]).name: row["race"] for row in csv.DictReader(file)}
+    return np.array([origins[path.name] for path in paths])
 
 
 def _confirmed(people: np.ndarray, male: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """What each shipped model is measured on."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import cv2
 
@@ -16,6 +16,7 @@ class Copy:
 
     folder: str
     title: str
+    step: int = 1  # One in so many of its crops is scored.
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Suite:
     sampled: tuple[str, ...]  # the folders whose crops are reframed and shrunk
     heights: tuple[int, ...]
     framings: dict[str, Callable[[Pixels], Pixels]] = field(default_factory=dict)
+    photograph_step: int = 1
 
 
 def cut_tighter(crop: Pixels) -> Pixels:
@@ -104,3 +106,11 @@ SUITES = {
     ),
 }
 SUITES["pedestrian-fast"] = SUITES["pedestrian"]
+SUITES["pedestrian-large"] = replace(
+    SUITES["pedestrian"],
+    sets=SUITES["pedestrian"].sets | {MARKET: (Copy("market1501", MARKET, step=4),)},
+    about=f"{SUITES['pedestrian'].about} This network is slow, so it is measured on every fourth "
+    "crop of Market-1501, and on every third of the ordinary pictures.",
+    sampled=(),
+    photograph_step=3,
+)
