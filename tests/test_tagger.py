@@ -122,7 +122,8 @@ def test_the_shipped_models_see_what_the_examples_plainly_show():
 def test_the_shipped_models_run_int8_and_state_their_terms(name):
     tagger = Tagger(name, device="cpu")
     assert tagger.precision == "int8"
-    assert "Non-commercial research" in tagger.model.spec.terms
+    terms = "CC BY 4.0" if name.endswith("-open") else "Non-commercial research"
+    assert terms in tagger.model.spec.terms
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="It needs a clone.")

@@ -48,7 +48,7 @@ def test_tag_shows_a_table_on_a_terminal_where_names_stay_text(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("tag examples -m pedestrain", "shipped model: face, pedestrian"),
+        ("tag examples -m pedestrain", "shipped model: face, face-open, pedestrian"),
         ("tag nowhere -m face", "no file or folder nowhere"),
         ("tag train -m face", "no images"),
         ("tag examples -m face -o out.xlsx", ".jsonl, .csv or .parquet"),
@@ -95,6 +95,16 @@ def test_info_shows_attributes_and_terms():
     shown = dropnet("info", "-m", "face").stdout
     assert "5_o_clock_shadow" in shown
     assert "Non-commercial" in shown
+
+
+def test_a_wheel_can_hold_the_open_models_alone(tmp_path):
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+    environment = os.environ | {"DROPNET_OPEN_ONLY": "1"}
+    subprocess.run(build, cwd=ROOT, check=True, capture_output=True, env=environment)
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path)
+    shown = dropnet("info", cwd=tmp_path).stdout
+    assert shown.count("Commercial use is allowed") == 2 and "research" not in shown
+    assert dropnet("info", "pedestrian", cwd=tmp_path).returncode == 2
 
 
 def test_the_wheel_tags_with_its_own_models_and_examples(tmp_path):

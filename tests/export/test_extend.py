@@ -279,7 +279,11 @@ def test_a_graph_with_wrong_heads_fails_parity(folder, tmp_path, monkeypatch, br
 
 @pytest.mark.parametrize(
     ("people", "name", "message"),
-    [(90, "hat", "no new attribute"), (12, "vest", "shows 12 people"), (90, "is_crop", "reserved")],
+    [
+        (90, "hat", "no new attribute"),
+        (12, "vest", "shows 12 people"),
+        (90, "is_crop", "nothing but is_crop"),
+    ],
 )
 def test_what_cannot_be_fitted_is_refused(folder, tmp_path, people, name, message):
     with pytest.raises(DropnetError, match=message):

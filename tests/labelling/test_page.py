@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
@@ -69,7 +70,7 @@ def test_the_newer_yes_in_a_group_wins(draw, review, label):
 
 def answer(page, file, attribute, button):
     card = page.locator("article").filter(has_text=file).filter(has_text=attribute)
-    card.get_by_role("button", name=button).click()
+    card.get_by_role("button", name=button, exact=True).click()
 
 
 @pytest.fixture
@@ -156,3 +157,29 @@ def test_deleting_the_remembered_answers_also_clears_the_page(draw, review):
     review(*RED_TOP).keyboard.press("n")
     Path("labels.csv").unlink(), Path("labels-review/corrections.json").unlink()
     assert review(*RED_TOP).locator("#progress").inner_text() == "0 yes · 0 no · 1 open"
+
+
+def test_not_a_person_takes_a_crop_out_of_the_labels_until_it_is_withdrawn(draw, review, label):
+    draw("0.png", "red"), draw("1.png", "red"), draw("2.png", "blue")
+    page = review(*RED_TOP)
+    answer(page, "0.png", "red_top", "Yes")
+    answer(page, "0.png", "red_top", "Not a person")
+    page.locator("article").filter(has_text="2.png").focus()
+    page.keyboard.press("x")
+    label(*RED_TOP, *save(page))
+    assert_array_equal(labels(), [[np.nan, 0], [1, 1], [np.nan, 0]])
+
+    page = review(*RED_TOP)
+    for file in ("0.png", "2.png"):
+        answer(page, file, "is_crop", "Not a person")
+    label(*RED_TOP, *save(page))
+    assert labels().tolist() == [[1], [1], [0]]
+
+
+def test_pictures_that_are_no_person_leave_their_questions_to_others(draw, review):
+    draw("doubtful.png", (125, 85, 85)), draw("0.png", "red"), draw("1.png", "blue")
+    page = review(*RED_TOP, "--questions", 1)
+    page.keyboard.press("x")
+    page = review(*RED_TOP, "--questions", 1, *save(page))
+    page.get_by_label("Kind").select_option(label="Questions")
+    assert page.locator(".file").all_inner_texts() in (["0.png"], ["1.png"])

@@ -11,7 +11,7 @@ from dropnet.model.shipped_files import shipped_models
 from dropnet.model_folder import ModelFolder
 
 
-@pytest.mark.parametrize("name", shipped_models())
+@pytest.mark.parametrize("name", ["face", "pedestrian", "pedestrian-fast"])  # These name colours.
 def test_a_plain_session_gives_no_colour_to_a_grey_crop(name):
     model = ModelFolder.open(name)
     crop = load_crop((FACES if model.spec.subject == "face" else PEOPLE)[0], model.spec.input_size)

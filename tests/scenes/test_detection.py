@@ -456,3 +456,12 @@ def test_a_model_may_take_weaker_boxes_in_photographs_but_not_in_video(yolox, ph
     assert len(SceneTagger(Tagger(FIXED_MODEL), yolox).tag(photo)) == 2
     [in_video] = SceneModels([SceneTagger(tagger, yolox)]).detect(photo, 1)
     assert len(in_video.xyxy) == 2
+
+
+def test_a_models_margin_is_the_default_one(yolox, photo, model_copy):
+    def boxes(model, **options):
+        return [result.box for result in SceneTagger(Tagger(model), yolox, **options).tag(photo)]
+
+    model = changed(model_copy, margin=0.3)
+    assert boxes(model) == boxes(FIXED_MODEL, margin=0.3) != boxes(FIXED_MODEL)
+    assert boxes(model, margin=0.02) == boxes(FIXED_MODEL)

@@ -29,6 +29,7 @@ def info(
         shown, trained = console(), spec.provenance
         lines = [
             f"{folder.name} ({folder.path})",
+            spec.terms_in_brief(),
             *(["Its first use downloads SigLIP 2, which is 1.5 GB."] if folder.lacks_tower else []),
             f"Hash: {folder.model_hash}",
             f"Input: {spec.input_size.height} high, {spec.input_size.width} wide"

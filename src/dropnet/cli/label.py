@@ -1,19 +1,24 @@
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
+from dropnet.cli import scene_options
 from dropnet.cli.console import console, log, printable, progress_bar, table
-from dropnet.errors import needs_extra
+from dropnet.errors import DropnetError, needs_extra
 
 if TYPE_CHECKING:
+    from dropnet.images.walk import ImageWalk
     from dropnet.labelling.job import Labelling
+    from dropnet.results import Result
 
 _FAILURES_SHOWN = 10
 
 
 def label(
-    paths: Annotated[list[Path], Argument(help="Crops, or folders of them.")],
+    paths: Annotated[list[Path], Argument(help="Images, videos, and folders to search.")],
     out: Annotated[Path, Option("--out", "-o", help="The label table to write, a CSV file.")],
     attribute: Annotated[
         list[str] | None,
@@ -44,6 +49,18 @@ def label(
         Path | None, Option(help="A folder with SigLIP 2's files, instead of the download.")
     ] = None,
     device: Annotated[str, Option(help="auto, cpu or cuda.")] = "auto",
+    crops: Annotated[
+        bool, Option("--crops", help="Take the images for crops, even if they look like scenes.")
+    ] = False,
+    boxes: scene_options.Boxes = None,
+    classes: scene_options.Classes = None,
+    detect: scene_options.Detect = False,
+    subject: scene_options.Subject = None,
+    detector: scene_options.Detector = None,
+    min_confidence: scene_options.MinConfidence = None,
+    margin: scene_options.Margin = None,
+    tiles: scene_options.Tiles = None,
+    pool: scene_options.Pool = True,
 ) -> None:
     """Model-label crops from descriptions in words, and write a page on which to correct them."""
     with needs_extra("label"):
@@ -52,7 +69,13 @@ def label(
 
     wanted = read_prompts(prompts, attribute or [], group or [], one_of or [])
     outputs = job.Outputs(out)
-    settings = job.Settings(corrections or [], questions, terms, encoder, device)
+    scenes = scene_options.SceneOptions(
+        boxes, classes, detect, subject, detector, min_confidence, margin, pool=pool, tiles=tiles
+    )
+    if crops and (boxes or detect):
+        raise DropnetError("--crops takes whole images, so leave out --boxes and --detect.")
+    find = _finder(scenes) if boxes or detect else None
+    settings = job.Settings(corrections or [], questions, terms, encoder, device, find, crops)
     with progress_bar() as progress:
         done = job.label(paths, wanted, outputs, settings, progress)
     _print_counts(done)
@@ -67,6 +90,21 @@ def label(
         for path in sorted(done.failed)[:_FAILURES_SHOWN]:
             log(f"  {path}: {done.failed[path]}")
         raise Exit(1)
+
+
+def _finder(scenes: scene_options.SceneOptions) -> Callable[["ImageWalk"], Iterable["Result"]]:
+    from dropnet.labelling.cutting import cutting_pipeline, detected
+    from dropnet.results import results_of
+
+    pipelines = [cutting_pipeline(scenes.subject or "person")]
+    if scenes.detect:
+        return partial(detected, scenes.models(pipelines))
+
+    def given(files: "ImageWalk") -> Iterable["Result"]:
+        job = scenes.job(pipelines, files)
+        return (each for part in job.run(pipelines, job.files) for each in results_of(part.batches))
+
+    return given
 
 
 def _print_counts(done: "Labelling") -> None:

@@ -30,16 +30,18 @@ _option = partial(Option, rich_help_panel="Whole pictures, video and cameras")
 Boxes = Annotated[
     Path | None,
     _option(
-        help="Tag the boxes in a file (COCO, MOT, CSV, CVAT, VOC, Label Studio) or a YOLO folder."
+        help="Take the boxes in a file (COCO, MOT, CSV, CVAT, VOC, Label Studio) or a YOLO folder."
     ),
 ]
 Classes = Annotated[
     list[str] | None,
     _option("--class", help="The name or number of a class in --boxes. May be repeated."),
 ]
-Pool = Annotated[bool, _option(help="Pool the scores of --boxes that have the same track id.")]
-Detect = Annotated[bool, _option("--detect", help="Find the people or faces, and tag each one.")]
-Subject = Annotated[str | None, _option(help="person or face. Default: the model's own subject.")]
+Pool = Annotated[bool, _option(help="Take --boxes with the same track id for one person.")]
+Detect = Annotated[bool, _option("--detect", help="Find the people or faces, and take each one.")]
+Subject = Annotated[
+    str | None, _option(help="person or face. Default: the model's subject, and person for label.")
+]
 Detector = Annotated[
     list[str] | None,
     _option(help="An ONNX file, its folder, or its name on Hugging Face. One for each subject."),
@@ -130,7 +132,7 @@ class SceneOptions:
         if self.detect:
             from dropnet.tagging.detected_boxes import DetectedBoxes
 
-            models, annotator = self._models(pipelines), self._annotator(files)
+            models, annotator = self.models(pipelines), self._annotator(files)
             return DetectedBoxes(
                 models, files, annotator, self.fps, motion=self.motion, rotate=self.rotate
             )
@@ -162,7 +164,7 @@ class SceneOptions:
             write = stack.enter_context(live.appending(output)) if output else show
             fps = self.fps or DEFAULT_FPS
             frames = live.LiveFrames(paths[0], fps, rotate=self.rotate, insecure=self.insecure)
-            tagger = VideoTagger(self._models(pipelines), frames.name, motion=self.motion)
+            tagger = VideoTagger(self.models(pipelines), frames.name, motion=self.motion)
             for number in (signal.SIGINT, signal.SIGTERM):
                 stack.callback(signal.signal, number, signal.signal(number, frames.stop))
             log(f"Watching {frames.name}. Ctrl-C stops.")
@@ -172,7 +174,7 @@ class SceneOptions:
         if not frames.has_closed(timeout=1):
             os._exit(0)  # All is written, and FFmpeg's wait for a camera cannot be interrupted.
 
-    def _models(self, pipelines: Sequence["Pipeline"]) -> "SceneModels":
+    def models(self, pipelines: Sequence["Pipeline"]) -> "SceneModels":
         from dropnet.scenes.scene import SceneModels, scene_taggers
 
         zone_and_lines = self._zone_and_lines()

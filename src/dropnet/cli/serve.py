@@ -14,7 +14,7 @@ def serve(
         Option(
             "--model",
             "-m",
-            help="A shipped model or a model folder. May be repeated. Default: all small shipped.",
+            help="A shipped model or a folder. May be repeated. Default: the small shipped ones.",
         ),
     ] = None,
     host: Annotated[

@@ -6,16 +6,16 @@ from typer import Argument, Option
 
 from dropnet.cli.console import log, progress_bar
 from dropnet.cli.verified_model import verified_model
-from dropnet.errors import needs_extra
+from dropnet.errors import DropnetError, needs_extra
 
 
 def train(
-    data: Annotated[
-        list[Path],
-        Option(help="A data set's folder, or a label table. May be repeated."),
-    ],
     out: Annotated[Path, Option(help="The run folder. A killed run in it is resumed.")],
     recipe: Annotated[Path | None, Argument(help="A TOML recipe.")] = None,
+    data: Annotated[
+        list[Path] | None,
+        Option(help="A data set's folder, or a label table. May be repeated."),
+    ] = None,
     epochs: Annotated[int | None, Option(min=1, help="Instead of the recipe's.")] = None,
     loss: Annotated[
         str | None,
@@ -49,6 +49,8 @@ def train(
     from dropnet.data.summary import describe
     from dropnet.train.recipe import read_recipe
 
+    if not data and not unlabelled:
+        raise DropnetError("Give labels with --data, or --teacher MODEL and --unlabelled CROPS.")
     chosen = read_recipe(
         recipe,
         epochs=epochs,
@@ -64,9 +66,14 @@ def train(
     with needs_extra("train"):
         from dropnet.reports.run_report import write_report
         from dropnet.runs.inputs import choose_inputs
+        from dropnet.runs.pseudo_labels import pseudo_labelled
         from dropnet.runs.training import Trainer, process_group
         from dropnet.train.cpu import keep_freed_memory
     keep_freed_memory()
+    if not data:
+        with progress_bar() as progress:
+            chosen, table = pseudo_labelled(chosen, unlabelled or (), out, progress)
+        data, unlabelled = [table], None
     sets = [read_data_set(path) for path in data]
     inputs = choose_inputs(chosen, sets, unlabelled or (), others or ())
     with process_group() as group:

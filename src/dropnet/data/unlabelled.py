@@ -3,6 +3,8 @@
 import string
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 
 import cv2
@@ -10,10 +12,12 @@ import numpy as np
 from numpy.random import Generator
 
 from dropnet.arrays import InputSize, Pixels
+from dropnet.data.labelled import DataSet, LabelledCrops
 from dropnet.errors import DropnetError
 from dropnet.files import write_atomically
 from dropnet.images import load_crop
 from dropnet.images.walk import ImageWalk
+from dropnet.model.spec import CROP_ATTRIBUTE
 
 MAX_NEGATIVES_OF_A_FOLDER = 8_000
 _PHOTOS_PER_SYNTHETIC = 8
@@ -38,6 +42,24 @@ def find_pictures(
             "no crop in a folder of their own."
         )
     return more_crops, tuple(_new_among(paths, crops) for paths in others)
+
+
+def without_negatives(data: DataSet) -> tuple[DataSet, list[Path]]:
+    """Takes a column `is_crop` out of a set, and with it the pictures that it calls no crop."""
+    negatives: list[Path] = []
+
+    def crops_in(part: LabelledCrops) -> LabelledCrops:
+        if CROP_ATTRIBUTE not in part.vocabulary.attributes:
+            return part
+        is_negative = part.labels_for([CROP_ATTRIBUTE])[:, 0] == 0
+        negatives.extend(compress(part.paths, is_negative))
+        names = [name for name in part.vocabulary.attributes if name != CROP_ATTRIBUTE]
+        if not names:
+            raise DropnetError(f"{data.name} labels nothing but {CROP_ATTRIBUTE}. Use --others.")
+        return part.take(np.flatnonzero(~is_negative)).only(names)
+
+    validation = data.validation and crops_in(data.validation)
+    return replace(data, train=crops_in(data.train), validation=validation), negatives
 
 
 def flat(folders: Sequence[Sequence[Path]]) -> list[Path]:
@@ -67,9 +89,8 @@ def synthetic_negatives(
 ) -> Iterator[Path]:
     """Draws kinds of picture that a folder of photos lacks: crowds, textures and pages of text."""
     folder.mkdir(parents=True, exist_ok=True)
-    sources: Sequence[Path | None] = (
-        photos[::_PHOTOS_PER_SYNTHETIC] or [None] * _SYNTHETIC_WITHOUT_PHOTOS
-    )
+    without_photo = [None] * (_SYNTHETIC_WITHOUT_PHOTOS - len(photos))
+    sources = [*photos[::_PHOTOS_PER_SYNTHETIC], *without_photo]
     for number, source in enumerate(sources):
         file = folder / f"{number}.png"
         with suppress(DropnetError):  # Decoding the run's pictures names all unreadable ones.

@@ -12,6 +12,7 @@ from dropnet.data import DataSet, LabelledCrops, read_data_set
 from dropnet.data.cache import decoded_blocks
 from dropnet.data.labelled import merge
 from dropnet.data.summary import left_out
+from dropnet.data.unlabelled import without_negatives
 from dropnet.errors import DropnetError, unknown_name
 from dropnet.export.row_file import RowFile
 from dropnet.model.spec import Adaptation, Provenance
@@ -27,7 +28,7 @@ def read_labelled(
     log: Callable[[str], None],
 ) -> tuple[LabelledCrops, int]:
     """Joins these parts of each data set, in the model's spelling, and counts missing images."""
-    sets = [read_data_set(path) for path in paths]
+    sets = [without_negatives(read_data_set(path))[0] for path in paths]
     for each in sets:
         each.check_people()
         if lines := left_out(each):

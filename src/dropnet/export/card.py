@@ -95,7 +95,7 @@ def _pretraining(trained: Provenance) -> str:
         f"The backbone, `{trained.backbone}`, started from timm's pretrained weights. Their "
         "licence applies too, and so may the terms of the data that they were pretrained on."
     )
-    if re.search(r"in\d+k", trained.backbone):
+    if trained.has_seen_imagenet:
         text += " That data includes ImageNet, which is offered for non-commercial research only."
     return text
 

@@ -119,6 +119,7 @@ def spec_of(
         needs_colour=tuple(name for name in attributes if name in recipe.needs_colour),
         gates=recipe.gates,
         photo_confidence=recipe.photo_confidence,
+        margin=recipe.margin,
         trim_padding=recipe.trim_padding,
         tags_per_positive=recipe.tags_per_positive,
         equal_error_rate=recipe.equal_error_rate,

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import expit, logsumexp
 
-from dropnet.arrays import Floats, Indices, Labels, Scores
+from dropnet.arrays import Decisions, Floats, Indices, Labels, Scores
 from dropnet.labelling.embeddings import EmbeddedCrops
 from dropnet.labelling.prompts import BANDS, Part, Prompts
 from dropnet.model.spec import Vocabulary
@@ -32,6 +32,11 @@ _PART_EXAMPLES: dict[str, Part] = {
     **{f"a person with {thing}": part for part, things in _THINGS.items() for thing in things},
     **dict.fromkeys(("a man", "a woman", "a child", "an old person", "a person walking"), "whole"),
 }
+_CROPS = ("a close-up of a face", "a portrait")
+_SCENES = (
+    *("people", "a group of people", "a street scene"),
+    *("a wide view of a place", "a room", "a landscape"),
+)
 _LEAST_ASPECT_RATIO = 1.5  # of a standing person. A face has no such parts.
 
 # Platt scaling of the difference between two cosine similarities.
@@ -72,14 +77,16 @@ class Classifier:
         logits: Floats = self.prior + features @ fit.x.astype(np.float32)
         return logits
 
-    def most_informative(self, logits: Floats, corrections: Labels, count: int) -> Indices:
+    def most_informative(
+        self, logits: Floats, corrections: Labels, count: int, among: Decisions | bool = True
+    ) -> Indices:
         """Chooses the crops whose labels would teach most, the best first (active learning).
 
         Each choice most reduces the posterior variance over the doubtful crops, under a Laplace
         approximation and given the choices before it. So lookalikes are not asked about twice.
         """
         curvature = expit(logits) * expit(-logits)
-        unasked = np.flatnonzero(np.isnan(corrections))
+        unasked = np.flatnonzero(np.isnan(corrections) & among)
         pool = np.random.default_rng(0).permutation(unasked)[: max(_POOL, count)]
         rows = pool[np.argsort(-curvature[pool], kind="stable")[: max(_CANDIDATES, count)]]
         features, known = self._features(), ~np.isnan(corrections)
@@ -114,7 +121,7 @@ def zero_shot(prompts: Prompts, crops: EmbeddedCrops, embed: EmbedTexts) -> list
     by_part = dict(zip(BANDS, crops.embeddings.swapaxes(0, 1), strict=True))
     logits = {}
     for name, prompt in prompts.by_attribute.items():
-        yes, no = _mean_embeddings([prompt.yes, prompt.no or _ANYONE], embed)
+        yes, no = mean_embeddings([prompt.yes, prompt.no or _ANYONE], embed)
         offset = _OFFSET_AGAINST_OWN_WORDS if prompt.no else _OFFSET_AGAINST_ANYONE
         offset *= -1 if prompt.common else 1  # The offsets suit an attribute that most lack.
         logits[name] = _SLOPE * (by_part[parts[name]].astype(np.float32) @ (yes - no)) + offset
@@ -127,6 +134,16 @@ def zero_shot(prompts: Prompts, crops: EmbeddedCrops, embed: EmbedTexts) -> list
             for name in members
         }
     return [Classifier(parts[name], by_part[parts[name]], logits[name]) for name in logits]
+
+
+def scene_share(crops: EmbeddedCrops, embed: EmbedTexts) -> float:
+    """The fraction of the pictures that are no standing person, and are nearer to a scene."""
+    whole = crops.embeddings[:, 0].astype(np.float32)
+    crop, scene = (
+        (whole @ mean_embeddings([[text] for text in texts], embed).T).max(axis=1)
+        for texts in (_CROPS, _SCENES)
+    )
+    return float(np.mean((scene > crop) & (crops.aspect_ratios < _LEAST_ASPECT_RATIO)))
 
 
 def texts_of(prompts: Prompts) -> list[str]:
@@ -163,8 +180,8 @@ def _choose_parts(prompts: Prompts, crops: EmbeddedCrops, embed: EmbedTexts) -> 
     given = {name: prompt.part for name, prompt in prompts.by_attribute.items() if prompt.part}
     guessed: dict[str, Part] = {name: "whole" for name in prompts.by_attribute if name not in given}
     if guessed and np.median(crops.aspect_ratios) >= _LEAST_ASPECT_RATIO:
-        examples = _mean_embeddings([[text] for text in _PART_EXAMPLES], embed)
-        wanted = _mean_embeddings([prompts.by_attribute[name].yes for name in guessed], embed)
+        examples = mean_embeddings([[text] for text in _PART_EXAMPLES], embed)
+        wanted = mean_embeddings([prompts.by_attribute[name].yes for name in guessed], embed)
         centre = examples.mean(axis=0)
         nearest = ((wanted - centre) @ _unit_length(examples - centre).T).argmax(axis=1)
         parts = list(_PART_EXAMPLES.values())
@@ -175,7 +192,7 @@ def _choose_parts(prompts: Prompts, crops: EmbeddedCrops, embed: EmbedTexts) -> 
     return guessed | given
 
 
-def _mean_embeddings(descriptions: Sequence[Sequence[str]], embed: EmbedTexts) -> Floats:
+def mean_embeddings(descriptions: Sequence[Sequence[str]], embed: EmbedTexts) -> Floats:
     """Returns [N, D]: for each list of descriptions, the mean over it and the templates."""
     texts = [_in_templates(each) for each in descriptions]
     embeddings = embed([text for each in texts for text in each])

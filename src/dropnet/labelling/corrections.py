@@ -22,7 +22,7 @@ from dropnet.files import write_atomically
 from dropnet.formats.tables import read_rows
 from dropnet.labelling.embeddings import content_hash
 from dropnet.labelling.prompts import Prompts
-from dropnet.model.spec import Vocabulary, document_bytes, read_document
+from dropnet.model.spec import CROP_ATTRIBUTE, Vocabulary, document_bytes, read_document
 
 FORMAT_VERSION = 2  # Version 1 has no times and no withdrawn answers, and reads as it is.
 PAGE_COLUMNS = ["image", "attribute", "answer", "answered", "image_sha256"]  # of the saved file
@@ -81,6 +81,9 @@ class Memory(Struct):
                 (oldest, _), (newest, _) = noes[0], noes[-1]
                 answers |= {n: Answer(None, newest) for at, n in noes if at == oldest < newest}
         return answers
+
+    def is_no_crop(self, key: str) -> bool:
+        return self.corrections.get(key, {}).get(CROP_ATTRIBUTE) is False
 
     def labels(self, hashes: Sequence[str], prompts: Prompts) -> Labels:
         """The corrections of these images and what their groups imply, with NaN for the rest."""

@@ -1,7 +1,7 @@
-"""`dropnet label`: from folders of crops and prompts to a label table and a review page."""
+"""`dropnet label`: from pictures and prompts to a label table and a review page."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
@@ -11,20 +11,23 @@ from scipy.special import expit
 
 from dropnet.arrays import Labels
 from dropnet.data import LabelledCrops
-from dropnet.data.table.write import table_rows
+from dropnet.data.table.write import table_bytes
 from dropnet.errors import DropnetError, no_images
 from dropnet.files import exclusive, path_text, sha256, write_atomically
+from dropnet.images import is_video
 from dropnet.images.walk import ImageWalk
-from dropnet.labelling.classifier import decide, texts_of, zero_shot
+from dropnet.labelling.classifier import decide, scene_share, texts_of, zero_shot
 from dropnet.labelling.corrections import Memory
+from dropnet.labelling.cutting import Cut, cut_out
 from dropnet.labelling.embeddings import Encoder
 from dropnet.labelling.prompts import Prompts
 from dropnet.labelling.review import Sheet, check_size, review_page
-from dropnet.model.spec import DataSource
+from dropnet.model.spec import CROP_ATTRIBUTE, DataSource, Vocabulary
 from dropnet.reports.offline_page import is_generated
-from dropnet.reports.review import csv_line
+from dropnet.results import Result
 
 MOST_CROPS = 200_000  # Their embeddings stay in memory, at 9 kB each.
+_SAMPLE = 32  # of the images, which tells whether they are crops
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,8 @@ class Settings:
     terms: str = ""  # of the crops
     encoder: Path | None = None
     device: str = "auto"
+    find: Callable[[ImageWalk], Iterable[Result]] | None = None  # the boxes in whole pictures
+    are_crops: bool = False  # The user says so, whatever they look like.
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,10 @@ class Outputs:
     @property
     def folder(self) -> Path:
         return self.table.with_name(f"{self.table.stem}-review")
+
+    @property
+    def crops(self) -> Path:
+        return self.table.with_name(f"{self.table.stem}-crops")
 
     @property
     def page(self) -> Path:
@@ -75,16 +84,23 @@ def label(
     if out.table.suffix.lower() != ".csv":
         raise DropnetError(f"The label table is a CSV file, and {out.table} does not end in .csv.")
     check_size(len(prompts.by_attribute), settings.questions)
-    paths, misnamed = _find_images(places)
+    cut = None if settings.find else _given_crops(places)
     encoder = Encoder(out.cache, progress, settings.encoder, settings.device)
     _check_nothing_is_lost(out)
     out.folder.mkdir(parents=True, exist_ok=True)
     with exclusive(out.folder / ".lock", out.table):
         vocabulary, memory = prompts.vocabulary, Memory.read(out.memory)
-        notes = [note for table in settings.corrections for note in memory.add(table, vocabulary)]
+        answerable = Vocabulary((*vocabulary.attributes, CROP_ATTRIBUTE), vocabulary.groups)
+        notes = [note for table in settings.corrections for note in memory.add(table, answerable)]
         encoder.embed_texts(texts_of(prompts))
-        embedded = encoder.embed_crops(paths)
+        if cut is None:
+            cut = _cut_crops(places, settings, out, progress)
+        elif not settings.are_crops:
+            _refuse_scenes([*cut.identities], encoder)
+        embedded = encoder.embed_crops([*cut.identities])
         corrections = memory.labels(embedded.hashes, prompts)
+        is_crop = np.array([not memory.is_no_crop(key) for key in embedded.hashes])
+        corrections[~is_crop] = np.nan
         if unused := len(memory.corrections.keys() - embedded.hashes):
             notes.append(
                 f"Corrected images that are not among these crops, and unused: {unused:,}."
@@ -96,25 +112,59 @@ def label(
             known = corrections[:, column]
             logits[:, column] = classifier.refit(known)
             questions.append(
-                classifier.most_informative(logits[:, column], known, settings.questions)
+                classifier.most_informative(logits[:, column], known, settings.questions, is_crop)
             )
         scores = expit(logits)
         source = DataSource(
             path_text(out.table.name), "The model's trainer", settings.terms, encoder.name
         )
         labels = decide(scores, corrections, vocabulary, prompts.exhaustive)
-        crops = LabelledCrops(vocabulary, embedded.paths, labels, [""] * len(labels), (source,))
-        _write_table(crops, out, memory)
+        labels[~is_crop] = np.nan
+        identities = [cut.identities[path] for path in embedded.paths]
+        crops = LabelledCrops(vocabulary, embedded.paths, labels, identities, (source,))
+        whole = replace(crops, vocabulary=answerable, labels=np.column_stack([labels, is_crop]))
+        _write_table(crops if is_crop.all() else whole, out, memory)
+        if not is_crop.all():
+            notes.append(f"Pictures that you called no crop, for `is_crop`: {(~is_crop).sum():,}.")
         answers = {key: memory.answers(key, prompts) for key in memory.corrections}
         sheet = Sheet(crops, embedded.hashes, scores, corrections, answers)
         page = review_page(out.table, memory.id, sheet, questions, progress)
         write_atomically(out.page, page)
     parts: list[str] = [classifier.part for classifier in classifiers]
-    return Labelling(crops, parts, corrections, misnamed | embedded.failed, notes)
+    return Labelling(crops, parts, corrections, cut.failed | embedded.failed, notes)
 
 
-def _find_images(places: Sequence[Path]) -> tuple[list[Path], dict[Path, str]]:
-    """Returns the images' absolute paths, and those that a table cannot hold."""
+def _cut_crops(places: Sequence[Path], settings: Settings, out: Outputs, progress: Progress) -> Cut:
+    assert settings.find
+    if (walk := ImageWalk(places, videos=True)).is_empty():
+        raise no_images(places, walk.skipped)
+    records = (r for r in settings.find(walk) if not _holds_our_crops(Path(r.source).parent))
+    cut = cut_out(records, out.crops, MOST_CROPS, progress.track)
+    if not cut.identities:
+        cause = next((f" {path}: {why}" for path, why in cut.failed.items()), "")
+        raise DropnetError(f"Nobody was found, so there is nothing to label.{cause}")
+    return cut
+
+
+def _holds_our_crops(folder: Path) -> bool:
+    """A table's crops may lie among the photographs, and must not be cut again."""
+    out = Outputs(folder.parent / f"{folder.name.removesuffix('-crops')}.csv")
+    return folder == out.crops and out.folder.is_dir()
+
+
+def _refuse_scenes(paths: Sequence[Path], encoder: Encoder) -> None:
+    sample = paths[:: -(-len(paths) // _SAMPLE)]
+    if scene_share(encoder.embed_crops(sample), encoder.embed_texts) > 0.5:
+        raise DropnetError(
+            "Most of these pictures look like whole scenes, and not like crops of one person or "
+            "face. Add --detect or --boxes to cut the people out, or --crops if they are crops."
+        )
+
+
+def _given_crops(places: Sequence[Path]) -> Cut:
+    """Takes each image for a crop, under its absolute path."""
+    if not (files := ImageWalk(places, videos=True)).is_empty() and all(map(is_video, files)):
+        raise DropnetError("A video needs --detect or --boxes.")
     walk = ImageWalk(places)
     found = [Path(name).absolute() for name in islice(walk, MOST_CROPS + 1)]
     if len(found) > MOST_CROPS:
@@ -126,7 +176,7 @@ def _find_images(places: Sequence[Path]) -> tuple[list[Path], dict[Path, str]]:
     misnamed = {path: reason for path in found if path_text(path) != str(path)}
     if not (paths := [path for path in found if path not in misnamed]):
         raise no_images(places, walk.skipped + len(misnamed))
-    return paths, misnamed
+    return Cut(dict.fromkeys(paths, ""), misnamed)
 
 
 def _check_nothing_is_lost(out: Outputs) -> None:
@@ -140,7 +190,7 @@ def _check_nothing_is_lost(out: Outputs) -> None:
 
 
 def _write_table(crops: LabelledCrops, out: Outputs, memory: Memory) -> None:
-    table = "".join(f"{csv_line(cells)}\r\n" for cells in table_rows(crops)).encode("utf-8-sig")
+    table = table_bytes(crops)
     _check_nothing_is_lost(out)  # Again, since embedding may have taken hours.
     # Both versions count as ours, in case the job is killed between the two writes.
     earlier = [sha256(out.table.read_bytes())] if out.table.exists() else []

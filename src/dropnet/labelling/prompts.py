@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 from dropnet.data.names import plain_name
 from dropnet.errors import DropnetError, unknown_name
 from dropnet.files import read_text
-from dropnet.model.spec import Vocabulary
+from dropnet.model.spec import CROP_ATTRIBUTE, Vocabulary
 
 Part = Literal["whole", "head", "upper", "middle", "lower", "feet"]
 # Each part of a crop is a horizontal band: its top and bottom, as fractions of the height.
@@ -134,6 +134,8 @@ def _check_names(kind: str, names: list[str]) -> None:
     for name in names:
         if not _NAME.fullmatch(name) or not plain_name(name):
             raise DropnetError(f"{name!r} cannot name the {kind}. Use letters, digits and _.")
+        if plain_name(name) == CROP_ATTRIBUTE:
+            raise DropnetError(f"The name {CROP_ATTRIBUTE} is reserved. Choose another.")
         if plain_name(name) in seen:
             raise DropnetError(f"The {kind} {name!r} is named twice.")
         seen.add(plain_name(name))

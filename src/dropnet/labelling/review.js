@@ -7,7 +7,10 @@ const csvCell = (text) => `"${text.replace(/^(?='*[=+\-@\s])/, "'").replaceAll('
 const task = {
   name: "label",
   states: { accepted: "yes", rejected: "no", open: "open" },
-  keys: { y: () => decideAndGoOn("accepted"), n: () => decideAndGoOn("rejected") },
+  keys: { y: () => decideAndGoOn("accepted"), n: () => decideAndGoOn("rejected"), x: () => decideAndGoOn("rejected", task.other) },
+
+  // "Not a person" answers for the last attribute, is_crop, which no card asks about.
+  other: ({ row, name }) => decisions.own({ row, name, column: review.attributes.length - 1, proposed: 1 }),
 
   keyOf: (card) => JSON.stringify([card.row, review.attributes[card.column]]),
 

@@ -15,6 +15,7 @@ from dropnet.data import LabelledCrops
 from dropnet.errors import DropnetError
 from dropnet.files import sha256
 from dropnet.labelling.corrections import PAGE_COLUMNS, Answer
+from dropnet.model.spec import CROP_ATTRIBUTE, Vocabulary
 from dropnet.reports.offline_page import render_page
 from dropnet.reports.review import MOST_THUMBNAILS, page_data
 
@@ -83,8 +84,14 @@ def review_page(
         for (key, column), kind in cells.items()
     ]
     pictured = {key: crops.paths[row_of[key]] for key, _ in cells}
+    for key, own in answered:
+        if CROP_ATTRIBUTE in own and len(pictured) < MOST_THUMBNAILS:
+            pictured[key] = crops.paths[row_of[key]]
+            answer = own[CROP_ATTRIBUTE]
+            cards.append({"row": key, "column": len(attributes), "proposed": 1, "answer": answer})
+    vocabulary = Vocabulary((*attributes, CROP_ATTRIBUTE), crops.vocabulary.groups)
     fingerprint = sha256(os.fsencode(table.resolve()) + memory_id.encode())[:16]
-    review = page_data(fingerprint, crops.vocabulary, cards, pictured, progress)
+    review = page_data(fingerprint, vocabulary, cards, pictured, progress)
     return render_page(
         "labelling/review.html",
         name=table.name,

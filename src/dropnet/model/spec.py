@@ -1,5 +1,6 @@
 """`spec.json`: all that a program must know to use a model."""
 
+import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
@@ -15,6 +16,7 @@ FORMAT_VERSION = 3
 THRESHOLD_SETS = ("f1", "accuracy", "balanced")
 SUBJECTS = ("person", "face")
 HIDDEN_MARKS = frozenset({"subjective", "unusable"})  # Tags leave such attributes out.
+OPEN_TERMS = frozenset({"cc by 4.0", "apache-2.0"})  # They allow commercial use, with credit.
 CROP_ATTRIBUTE = "is_crop"  # The output that says whether a picture is a crop at all.
 
 Probability = Annotated[float, Meta(ge=0, le=1)]
@@ -103,6 +105,10 @@ class Provenance(Struct, frozen=True):
     backbone_licence: str = ""
     teacher_licence: str = ""
 
+    @property
+    def has_seen_imagenet(self) -> bool:
+        return self.pretrained and bool(re.search(r"in\d+k", self.backbone))
+
     def terms(self) -> str:
         terms = [f"{source.terms} ({source.name})." for source in self.data if source.terms]
         terms = terms or ["Set by whoever trained the model, and by their data's terms."]
@@ -162,6 +168,7 @@ class ModelSpec(Vocabulary, frozen=True):
     crop_attribute: str | None = None  # Below its threshold, a picture is withheld as no crop.
     crop_floor: Probability = 0  # So is a picture whose scores are all below this.
     photo_confidence: Probability | None = None  # The default --min-confidence in photographs.
+    margin: Annotated[float, Meta(ge=0, le=2)] | None = None  # The default --margin.
     needs_colour: tuple[str, ...] = ()  # They score exactly 0 on crops without colour.
     gates: dict[str, tuple[str, ...]] = {}  # The attributes that score exactly 0 when each is shut.
     trim_padding: bool = False  # Whether plain bars around a crop are cut off before resizing.
@@ -194,6 +201,18 @@ class ModelSpec(Vocabulary, frozen=True):
     def is_large(self) -> bool:
         """Whether its network is SigLIP's tower, which is hundreds of times slower than ours."""
         return "siglip" in self.provenance.backbone
+
+    def terms_in_brief(self) -> str:
+        """One line. It allows commercial use only where all that went in is known to."""
+        trained = self.provenance
+        if re.search("non-commercial|research only", self.terms, re.IGNORECASE):
+            return "For non-commercial research only."
+        parts = [source.terms for source in trained.data] or [""]
+        parts += [trained.backbone_licence] if trained.pretrained else []
+        is_open = {part.lower() for part in parts} <= OPEN_TERMS and self.terms == trained.terms()
+        if is_open and not (trained.has_seen_imagenet or trained.teacher):
+            return "Commercial use is allowed, with the credits in its card."
+        return "Its terms come from its trainer and its data, and are in its card."
 
     def marked(self, mark: Mark) -> tuple[str, ...]:
         return tuple(name for name in self.attributes if mark in self.marks.get(name, ()))

@@ -11,7 +11,13 @@ from dropnet.arrays import Crops, Floats, Indices, InputSize
 from dropnet.data import DataSet, LabelledCrops, cache
 from dropnet.data.fingerprints import Fingerprints, fingerprints
 from dropnet.data.split import concatenated, training_and_validation, with_origins
-from dropnet.data.unlabelled import Folders, find_pictures, flat, synthetic_negatives
+from dropnet.data.unlabelled import (
+    Folders,
+    find_pictures,
+    flat,
+    synthetic_negatives,
+    without_negatives,
+)
 from dropnet.errors import DropnetError, unknown_name
 from dropnet.label_noise.correction import Labelled
 from dropnet.model.spec import CROP_ATTRIBUTE, Subject
@@ -58,11 +64,12 @@ def choose_inputs(
     negatives: Sequence[Path] = (),
 ) -> Inputs:
     """Splits the labelled sets, and finds the pictures in the other folders."""
+    sets, in_tables = zip(*map(without_negatives, sets), strict=True)
     parts = training_and_validation(sets, recipe.validation_share, recipe.seed)
     training, validation = (with_origins(part, sets) for part in parts)
     labelled = training.spelled_as(recipe.attributes).vocabulary.attributes
-    if CROP_ATTRIBUTE in (recipe.attributes or labelled):
-        raise DropnetError(f"The name {CROP_ATTRIBUTE} is reserved. Give that column another name.")
+    if CROP_ATTRIBUTE in recipe.attributes:
+        raise DropnetError(f"The name {CROP_ATTRIBUTE} is reserved. Leave it out of `attributes`.")
     for name in recipe.attributes:
         if name not in labelled:
             raise unknown_name("labelled attribute", name, labelled)
@@ -71,9 +78,10 @@ def choose_inputs(
     subjects = {data.subject for data in sets if data.subject}
     subject = subjects.pop() if len(subjects) == 1 else None
     paths = training.paths + validation.paths
-    others = find_pictures(unlabelled, negatives, paths)
+    more_crops, others = find_pictures(unlabelled, negatives, paths)
+    others += tuple(tuple(own) for own in in_tables if own)
     places = tuple(data.path for data in sets if data.path)
-    return Inputs(training, validation, fingerprints(paths), *others, subject, places)
+    return Inputs(training, validation, fingerprints(paths), more_crops, others, subject, places)
 
 
 def teaching_model(recipe: Recipe) -> ModelFolder | None:

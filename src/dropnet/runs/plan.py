@@ -29,6 +29,7 @@ _FREE_TO_CHANGE = (
     "subjective",
     "needs_colour",
     "photo_confidence",
+    "margin",
     "cuda_graph",
 )
 THRESHOLD_LIMITS = ("min_thresholds", "max_thresholds")
@@ -142,6 +143,8 @@ def _completed(
             input_size=spec.input_size,
             trim_padding=recipe.trim_padding or spec.trim_padding,
             subject=recipe.subject or spec.subject,
+            photo_confidence=recipe.photo_confidence or spec.photo_confidence,
+            margin=spec.margin if recipe.margin is None else recipe.margin,
             subjective=joined(recipe.subjective, spec.marked("subjective")),
             needs_colour=joined(recipe.needs_colour, spec.needs_colour + colours),
             equal_error_rate=joined(recipe.equal_error_rate, spec.equal_error_rate),

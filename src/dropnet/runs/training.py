@@ -15,7 +15,7 @@ from torch import distributed
 from dropnet.distillation.teacher import Teacher
 from dropnet.errors import DropnetError
 from dropnet.files import exclusive, sha256
-from dropnet.model.spec import document_bytes
+from dropnet.model.spec import CROP_ATTRIBUTE, document_bytes
 from dropnet.runs import run_folder
 from dropnet.runs.assembly import assemble, new_network
 from dropnet.runs.finish import finish
@@ -83,7 +83,7 @@ class Trainer:
         group, progress = self.group, self.progress
         network = new_network(run, folder)  # First, so that a bad one is refused at once.
         teacher = self._teacher(run, inputs, folder)
-        if teacher and not {*teacher.attributes} & {*run.vocabulary.attributes}:
+        if teacher and not {*teacher.attributes} & {*run.vocabulary.attributes} - {CROP_ATTRIBUTE}:
             raise DropnetError("The teacher knows none of this run's attributes.")
         data = decode(run, inputs, folder, group, progress)
         state, correction = assemble(run, network, teacher, data, folder, group, progress)

@@ -59,8 +59,12 @@ class SceneTagger:
                 tiles=tiles,
             )
         self.detector, self.subject = detector, detector.subject
-        own = self.pipeline.model.spec.photo_confidence if detector.has_default_confidence else None
+        spec = self.pipeline.model.spec
+        own = spec.photo_confidence if detector.has_default_confidence else None
         self.photo_confidence = own or detector.min_confidence
+        self.framing = detector.framing.with_margin(
+            spec.margin if detector.has_default_margin else None
+        )
 
     def tag(
         self,
@@ -97,7 +101,7 @@ class SceneTagger:
     def boxes(self, found: Detections) -> list[Box]:
         """The boxes of the crops that the model judges."""
         size = self.pipeline.model.spec.input_size
-        return as_boxes(self.detector.framing.around(found.xyxy, size))
+        return as_boxes(self.framing.around(found.xyxy, size))
 
     def crops(self, source: str, pixels: Pixels, found: Detections) -> list[Prepared]:
         items = self.pipeline.prepare_boxes(source, pixels, self.boxes(found))

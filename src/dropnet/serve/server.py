@@ -66,6 +66,7 @@ def run_server(settings: Settings, host: str, port: int, log: Callable[[str], No
     for name, model in models.by_name.items():
         detector = ", with a detector" if model.scenes else ""
         log(f"{name}: {model.info.precision} on {model.info.device}{detector}")
+        log(f"{name}: {model.pipeline.model.spec.terms_in_brief()}")
     server = create_server(settings, models)
     # The collector would otherwise go over all the libraries' objects, and stall requests.
     gc.freeze()

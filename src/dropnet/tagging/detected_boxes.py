@@ -52,7 +52,7 @@ class DetectedBoxes:
         detectors = [scenes.detector for scenes in models.scenes]
         self.settings = {
             "detector": [part for d in detectors for part in (d.sha256, d.min_confidence)],
-            "margin": [part for d in detectors for part in (d.framing.margin, d.framing.lift)],
+            "margin": [part for s in models.scenes for part in (s.framing.margin, s.framing.lift)],
             "fps": self._fps,
             "annotate": annotator and path_text(annotator.folder.resolve()),
         }

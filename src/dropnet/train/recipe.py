@@ -100,6 +100,7 @@ class Recipe(_Section, frozen=True):
     gates: dict[str, tuple[str, ...]] = {}  # For each gate, the attributes that need it.
     trim_padding: bool = False
     photo_confidence: Probability | None = None  # None: the detector's own default
+    margin: Annotated[float, Meta(ge=0, le=2)] | None = None
     credits: tuple[DataSource, ...] = ()  # For the pictures that come without labels.
     backbone: str = "mobilenetv4_conv_small.e2400_r224_in1k"
     pretrained: bool = True

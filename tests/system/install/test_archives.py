@@ -1,3 +1,6 @@
+import re
+import shutil
+
 import pytest
 from hatchling.builders.sdist import SdistBuilder
 from hatchling.builders.wheel import WheelBuilder
@@ -6,9 +9,16 @@ from support import ROOT
 
 
 @pytest.mark.parametrize("builder", [WheelBuilder, SdistBuilder])
-def test_the_archive_holds_the_whole_package_with_its_models_and_examples(builder):
+def test_the_archive_holds_the_whole_package_with_its_models_and_examples(builder, tmp_path):
     """A line in .gitignore is enough to drop a file from both."""
-    packed = {file.path for file in builder(str(ROOT)).recurse_included_files()}
+    (archive,) = builder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
+    shutil.unpack_archive(
+        archive, unpacked := tmp_path / "unpacked", "zip" if builder is WheelBuilder else "gztar"
+    )
+    # As they lie in the checkout: a wheel has no src/, and an sdist has a folder around all.
+    names = (path.relative_to(unpacked).as_posix() for path in unpacked.rglob("*"))
+    places = (re.sub(r"^dropnet/shipped/|^dropnet-[^/]*/", "", name) for name in names)
+    packed = {str(ROOT / re.sub("^dropnet/", "src/dropnet/", place)) for place in places}
     needed = {
         str(path)
         for folder in ("src/dropnet", "models", "examples")

@@ -1,5 +1,7 @@
 """Writes labelled crops as a label table that reads back the same."""
 
+import csv
+import io
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -8,6 +10,12 @@ from dropnet.data.labelled import LabelledCrops
 from dropnet.data.table import headings
 from dropnet.data.table.grid import credit_row
 from dropnet.formats.tables import as_text
+
+
+def table_bytes(crops: LabelledCrops) -> bytes:
+    """A CSV file, with the byte order mark that Excel needs."""
+    csv.writer(text := io.StringIO()).writerows(table_rows(crops))
+    return text.getvalue().encode("utf-8-sig")
 
 
 def table_rows(

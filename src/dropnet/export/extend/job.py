@@ -25,7 +25,7 @@ from dropnet.export.model_files import write_model
 from dropnet.export.new_folder import check_unused
 from dropnet.export.row_file import RowFile
 from dropnet.model.groups import new_members, widened_gates, widened_groups
-from dropnet.model.spec import CROP_ATTRIBUTE, ModelSpec, Vocabulary
+from dropnet.model.spec import ModelSpec, Vocabulary
 from dropnet.model.thresholds import DecisionRule, rules_by_set
 from dropnet.model_folder import ModelFolder
 from dropnet.runners.base import score_in_batches
@@ -149,8 +149,6 @@ def _wider_vocabulary(
             f"The data has no new attribute with both positive and negative labels. To refit "
             f"attributes that {model.name} has, use dropnet calibrate or dropnet train --from."
         )
-    if CROP_ATTRIBUTE in new:
-        raise DropnetError(f"The name {CROP_ATTRIBUTE} is reserved. Give that column another name.")
 
     vocabulary = vocabulary_of([*old.attributes, *new], widened_groups(old, given))
     for group, members in vocabulary.groups.items():

@@ -24,6 +24,12 @@ class Decisions {
     this.#byRow.set(card.row, [...(this.#byRow.get(card.row) ?? []), card]);
   }
 
+  // The page's card with this one's key. If it has none, this one is added.
+  own(card) {
+    if (!this.#byKey.has(this.#task.keyOf(card))) this.#add(card);
+    return this.#byKey.get(this.#task.keyOf(card));
+  }
+
   // A browser may forbid storage, or have no room. The decisions then last as long as the tab.
   #withStorage(use) {
     try {

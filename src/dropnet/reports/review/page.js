@@ -5,6 +5,7 @@
 //   offers(card)              whether an undecided card is part of the review
 //   describe(card)            its texts, and the `kind` by which it is filtered
 //   pathOf(card)              optionally, its file's path
+//   other(card)               optionally, the card that a button of the class "other" decides
 //   save(decisions)           the file to download, and what to do next
 //   keys, states              the keyboard shortcuts, and the words for the three states
 const PAGE_SIZE = 48;
@@ -19,6 +20,7 @@ let pageStart = 0;
 let unsaved = false;
 const shown = () => listed.slice(pageStart, pageStart + PAGE_SIZE);
 const isOpen = (card) => decisions.of(card) === "open";
+const cardFor = (button, card) => (button.matches(".other") ? task.other(card) : card);
 const offered = () => decisions.cards.filter((card) => task.offers(card) || !isOpen(card));
 
 function element(card) {
@@ -53,7 +55,7 @@ function drawStates() {
     const article = grid.children[index];
     article.dataset.state = decisions.of(card);
     article.classList.toggle("current", pageStart + index === current);
-    for (const button of article.querySelectorAll("button")) button.ariaPressed = button.value === decisions.of(card);
+    for (const button of article.querySelectorAll("button")) button.ariaPressed = button.value === decisions.of(cardFor(button, card));
   });
   const byState = Object.groupBy(offered(), (card) => decisions.of(card));
   const counts = Object.entries(task.states).map(([state, word]) => `${count(byState[state]?.length ?? 0)} ${word}`);
@@ -126,13 +128,13 @@ function scrollScreen(step) {
   grid.children[current - pageStart].scrollIntoView({ block: "start" });
 }
 
-function decideAndGoOn(state) {
+function decideAndGoOn(state, about = (card) => card) {
   if (!listed.length) return;
   if (!isInView(grid.children[current - pageStart])) {
     selectInView();
     return say("The selected card was out of view, so nothing was decided. Press the key again for this one.");
   }
-  changed(decisions.decide(listed[current], state));
+  changed(decisions.decide(about(listed[current]), state));
   moveTo(current + 1);
 }
 
@@ -200,7 +202,7 @@ grid.addEventListener("focusin", (event) => {
 });
 grid.addEventListener("click", ({ target }) => {
   if (!target.matches("button")) return;
-  const card = shown()[[...grid.children].indexOf(target.parentElement)];
+  const card = cardFor(target, shown()[[...grid.children].indexOf(target.parentElement)]);
   changed(decisions.decide(card, decisions.of(card) === target.value ? "open" : target.value));
 });
 addEventListener("storage", () => {

@@ -28,6 +28,10 @@ class Framing:
     margin: float  # added to each side, as a share of the box
     lift: float = 0  # how far the crop's centre lies above the box's, as a share of its height
 
+    def with_margin(self, margin: float | None) -> "Framing":
+        """The lift is kept within the margin, so that no chin is cut off."""
+        return self if margin is None else Framing(margin, min(self.lift, margin))
+
     def around(self, xyxy: Floats, size: InputSize) -> Floats:
         """Adds the margin, and widens a box that is narrower than the model's input."""
         x1, y1, x2, y2 = xyxy.T
@@ -53,6 +57,7 @@ class Detector:
     framing: Framing
     tiles: int | None = None
     has_default_confidence: bool = False  # Then a model may take weaker boxes in photographs.
+    has_default_margin: bool = False  # Then a model may have its own.
 
 
 def open_detector(
@@ -84,11 +89,12 @@ def open_detector(
             f"{where or 'The default file'} is not a {subject} detector that dropnet runs (YOLOX, "
             f"YOLOv5 and later, RT-DETR, or YuNet for faces): {str(error).strip()}"
         ) from error
-    framing = _FRAMINGS[subject]
-    if margin is not None:  # The lift is kept within the margin, so that no chin is cut off.
-        framing = Framing(margin, min(framing.lift, margin))
-    least = min_confidence or _MIN_CONFIDENCES[subject]
-    return Detector(subject, network, digest, least, framing, tiles, min_confidence is None)
+    framing = _FRAMINGS[subject].with_margin(margin)
+    least, defaults = (
+        min_confidence or _MIN_CONFIDENCES[subject],
+        (min_confidence is None, margin is None),
+    )
+    return Detector(subject, network, digest, least, framing, tiles, *defaults)
 
 
 def _open_network(file: Path, subject: str, device: str, tiles: int | None) -> Network:
