@@ -1,6 +1,7 @@
 # docker build --target cpu -t dropnet .
 # docker build --target gpu -t dropnet:gpu .
 # --build-arg EXTRAS=heic,detect adds extras.
+# --build-arg DROPNET_OPEN_ONLY=1 leaves out the models that are for research only.
 
 FROM python:3.11-slim-bookworm AS base
 ENV PIP_NO_CACHE_DIR=1 \
@@ -18,6 +19,7 @@ ENTRYPOINT ["dropnet"]
 # The Python packages bring the CUDA libraries, and NVIDIA's container toolkit brings the driver.
 FROM base AS gpu
 ARG EXTRAS=""
+ARG DROPNET_OPEN_ONLY=""
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     DROPNET_DEVICE=cuda
 # onnxruntime and onnxruntime-gpu own the same files, so only the second may stay. It is put back at
@@ -33,6 +35,7 @@ CMD ["serve", "--host", "0.0.0.0"]
 # It comes last, so that it is the default.
 FROM base AS cpu
 ARG EXTRAS=""
+ARG DROPNET_OPEN_ONLY=""
 RUN --mount=type=bind,target=/source \
     pip install "/source[serve${EXTRAS:+,$EXTRAS}]"
 USER 10001

@@ -18,7 +18,7 @@ from dropnet.data.split import training_and_validation
 from dropnet.model.thresholds import rules_by_set
 from dropnet.pipeline import Prepared
 from dropnet.scenes.observations import Observation
-from dropnet.scenes.tracks import TrackState
+from dropnet.scenes.tracks import USUAL_SAMPLING, TrackState
 from dropnet.scenes.zones import ZoneAndLines
 from dropnet.scoring.evaluation import evaluate, score_files
 from dropnet.scoring.metrics import METRIC_TITLES
@@ -26,7 +26,7 @@ from dropnet.scoring.metrics import METRIC_TITLES
 
 def as_dropnet_pools(tagger: Tagger, scores: Scores) -> Floats:
     """A track whose crops are all withheld gets no tags."""
-    state = TrackState(Observation(Prepared(""), 0, 0), ZoneAndLines())
+    state = TrackState(Observation(Prepared(""), 0, 0), ZoneAndLines(), USUAL_SAMPLING)
     for row in scores[~tagger.pipeline.rule.rejects(scores)]:
         state.add(Observation(Prepared(""), 0, 0, scores=row))
     return state.scores() if state.pooled else np.zeros(scores.shape[1])

@@ -134,8 +134,9 @@ class Trial:
 
     def peer(self, name, files, *settings):
         options = [f"--setting={json.dumps(setting)}" for setting in settings]
-        output, folder = self.output(), self.folder("crops", files)
-        run = python(PEERS, name, folder, output, f"--xml={self.options.crossroad}", *options)
+        output = self.output()
+        folder = self.folder("faces" if name == "age_gender" else "crops", files)
+        run = python(PEERS, name, folder, output, f"--xml={vars(self.options).get(name)}", *options)
         if (rows := output.read_bytes().count(b'"scores"')) != files:
             raise Failed(f"{name} scored {rows} of {files} files.")
         return run
@@ -155,6 +156,14 @@ def crossroad(trial):
     theirs = files / trial.peer("crossroad", files, setting).seconds
     for model in trial.options.model:
         yield f"`tag`, {model}, against `crossroad-0230` on OpenVINO", trial.rate(model), theirs
+
+
+def age_gender(trial):
+    files = whole_batches(trial.files / 2)
+    setting = trial.best_setting("age_gender", whole_batches(trial.files / 20))
+    theirs = files / trial.peer("age_gender", files, setting).seconds
+    ours = files / trial.tag("face-open", files, "faces", "jsonl").seconds
+    yield "`tag`, face-open, against `age-gender-0013` on OpenVINO", ours, theirs
 
 
 def bare(trial):
@@ -304,6 +313,7 @@ def resnet(trial):
 # Each with the options that it needs.
 ROWS = {
     "crossroad": (crossroad, "crossroad"),
+    "age_gender": (age_gender, "age_gender", "faces"),
     "bare": (bare,),
     "formats": (formats,),
     "png": (png,),
@@ -353,6 +363,7 @@ def parse_options():
     add("crops", type=Path)
     add("--model", action="append", help="May be repeated. Default: pedestrian")
     add("--crossroad", type=Path, help="The .xml file of Intel's crossroad-0230")
+    add("--age-gender", type=Path, help="The .xml file of Intel's age-gender-0013")
     add("--faces", type=Path, help="A folder of JPEG crops of faces")
     add("--photos", type=Path, help="A folder of JPEG photos of people")
     add("--person-detector", type=Path)

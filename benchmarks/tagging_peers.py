@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import compress, product
 from pathlib import Path
 
@@ -25,9 +26,10 @@ CROSSROAD_NAMES = "male bag backpack hat long_sleeves long_pants long_hair coat"
 RESNET_NAMES = [f"attribute_{index}" for index in range(30)]
 
 
-def decoded(path, colours):
+def decoded(path, colours, height=0, width=0):
+    """With a size, the decoder shrinks a larger picture toward it, which is faster."""
     with open(path, "rb", buffering=0) as file:  # noqa: PTH123
-        return simplejpeg.decode_jpeg(file.read(), colours)
+        return simplejpeg.decode_jpeg(file.read(), colours, min_height=height, min_width=width)
 
 
 def json_lines(paths, scores, names):
@@ -42,27 +44,27 @@ def json_lines(paths, scores, names):
     )
 
 
-def compiled_crossroad(xml, cache, batch, threads):
-    """It takes uint8 [batch, 160, 80, 3] in BGR order, and works out the attributes alone."""
+def compiled(xml, cache, batch, output):
+    """It takes uint8 [batch, H, W, 3] in BGR order, and works out only a named `output`."""
     # The model converter is not needed, and reports its import to Intel.
     sys.modules["openvino.tools.ovc"] = sys.modules["openvino_telemetry"] = None
     import openvino as ov
 
     core = ov.Core()
     whole = core.read_model(xml)
-    model = ov.Model([whole.output("453").get_node()], whole.get_parameters())
-    model.reshape([batch, 3, 160, 80])
+    model = ov.Model([whole.output(output).get_node()], whole.get_parameters()) if output else whole
+    model.reshape([batch, *list(model.input().shape)[1:]])
     steps = ov.preprocess.PrePostProcessor(model)
     steps.input().tensor().set_element_type(ov.Type.u8).set_layout(ov.Layout("NHWC"))
     steps.input().model().set_layout(ov.Layout("NCHW"))
     # OpenVINO picks bf16 by itself where the CPU has it.
-    settings = {"NUM_STREAMS": threads, "INFERENCE_NUM_THREADS": threads, "CACHE_DIR": str(cache)}
+    settings = {"NUM_STREAMS": CORES, "INFERENCE_NUM_THREADS": CORES, "CACHE_DIR": str(cache)}
     return core.compile_model(steps.build(), "CPU", settings)
 
 
-def crossroad(options, batch, feeders):
+def on_openvino(output, names, least_size, options, batch, feeders):
     """One stream for each core. Threads decode straight into their own request's input."""
-    model = compiled_crossroad(options.xml, options.output.with_name("cache"), batch, CORES)
+    model = compiled(options.xml, options.output.with_name("cache"), batch, output)
     own, requests = threading.local(), [model.create_infer_request() for _ in range(feeders)]
     cv2.setNumThreads(1)
 
@@ -70,9 +72,11 @@ def crossroad(options, batch, feeders):
         if not hasattr(own, "request"):
             own.request = requests.pop()
         for path, place in zip(paths, own.request.get_input_tensor().data, strict=False):
-            cv2.resize(decoded(path, "BGR"), (80, 160), dst=place)
-        scores = own.request.infer(share_outputs=True)[0][: len(paths), :, 0, 0]
-        return json_lines(paths, scores, CROSSROAD_NAMES)
+            cv2.resize(decoded(path, "BGR", *least_size), place.shape[1::-1], dst=place)
+        outputs = own.request.infer(share_outputs=True).values()
+        return json_lines(
+            paths, np.hstack([each[: len(paths), :, 0, 0] for each in outputs]), names
+        )
 
     pool = ThreadPoolExecutor(feeders)
     return lambda paths: pool.map(
@@ -105,12 +109,18 @@ def resnet50(options, batch, workers, precision):
     return tag
 
 
-PEERS = {"crossroad": crossroad, "resnet50": resnet50}
+PEERS = {
+    "crossroad": partial(on_openvino, "453", CROSSROAD_NAMES, ()),
+    "age_gender": partial(on_openvino, None, ["age", "female", "male"], (62, 62)),
+    "resnet50": resnet50,
+}
+ON_OPENVINO = [
+    {"batch": batch, "feeders": CORES * factor}
+    for batch, factor in product((8, 16, 32, 64), (1, 2))
+]
 SETTINGS = {
-    "crossroad": [
-        {"batch": batch, "feeders": CORES * factor}
-        for batch, factor in product((8, 16, 32, 64), (1, 2))
-    ],
+    "crossroad": ON_OPENVINO,
+    "age_gender": ON_OPENVINO,
     "resnet50": [
         {"batch": 64, "workers": 0, "precision": "float32"},
         *({"batch": batch, "workers": 0, "precision": "bfloat16"} for batch in (32, 64, 128)),

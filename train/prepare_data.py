@@ -13,7 +13,7 @@ import hashlib
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -32,6 +32,7 @@ from dropnet.images.boxes import intersections
 from dropnet.model.spec import DataSource
 
 Columns = dict[str, np.ndarray]  # labels by attribute: 1, 0, or NaN for unknown
+FaceRow = tuple[Path, int, int, bool]  # the least and the most age, and whether it is labelled male
 
 MARKET_COLOURS = {
     "upper": ["black", "white", "red", "purple", "yellow", "gray", "blue", "green"],
@@ -321,16 +322,16 @@ def without_people(finder: Finder, out: Path) -> None:
                 )
 
 
-def hidden_parts(out: Path, tables: Sequence[str]) -> None:
+def hidden_parts(out: Path, tables: Sequence[str], covers: Sequence[Path], count: int) -> None:
     """Cuts and covers whole people. In training, they keep the labels of their torso."""
     sets = [read_data_set(out / f"{name}.csv") for name in tables]
     parts = training_and_validation(sets, 0.1, 0)
     paths, splits, labels, identities = joined(parts)
-    draws, covers = np.random.default_rng(0), images(out / "negatives/things")
+    draws = np.random.default_rng(0)
     # A set of few people and many crops must not fill the table.
     people = np.concatenate([parts[0].people(), len(paths) + parts[1].people()])
     weights = np.bincount(people)[people] ** -0.5
-    rows = np.sort(draws.choice(len(paths), 12_000, p=weights / weights.sum()))
+    rows = np.sort(draws.choice(len(paths), count, p=weights / weights.sum()))
     files, gates = [], []
     for number, row in enumerate(rows):
         cover = decode(covers[draws.integers(len(covers))])
@@ -347,32 +348,40 @@ def hidden_parts(out: Path, tables: Sequence[str]) -> None:
     write_table(out / "cut.csv", parts[0].sources, files, splits, kept, identities)
 
 
+def surveillance_table(
+    folder: Path, more: Callable[[Columns], Columns], out: Path, held_out: float = 0.1
+) -> None:
+    parts = training_and_validation([read_data_set(folder)], held_out, 0)
+    paths, splits, own, identities = joined(parts)
+    labels = {key: own[key] for key in MARKET + MORE_COLOURS if key in own}
+    labels["helmet"] = np.zeros(len(paths))  # Their hats are caps, which teach the difference.
+    labels |= more({key.lower().replace("_", ""): column for key, column in own.items()})
+    write_table(out / f"{folder.name}.csv", parts[0].sources, paths, splits, labels, identities)
+
+
 def pedestrians(finder: Finder, out: Path) -> None:
     further = {"market1501": more_from_market, "peta-train": more_from_peta}
     for name, more in (further | {"pa100k": more_from_pa100k}).items():
-        parts = training_and_validation([read_data_set(finder.sets / name)], 0.1, 0)
-        paths, splits, own, identities = joined(parts)
-        labels = {key: own[key] for key in MARKET + MORE_COLOURS if key in own}
-        labels["helmet"] = np.zeros(len(paths))  # Their hats are caps, which teach the difference.
-        labels |= more({key.lower().replace("_", ""): column for key, column in own.items()})
-        write_table(out / f"{name}.csv", parts[0].sources, paths, splits, labels, identities)
+        surveillance_table(finder.sets / name, more, out)
     street_fashion(finder.sets / "ccp", out)
     ordinary_photographs(finder, out)
     without_people(finder, out)
-    hidden_parts(out, [*further, "pa100k", "ccp"])
+    hidden_parts(out, [*further, "pa100k", "ccp"], images(out / "negatives/things"), 12_000)
 
 
-def face_table(
-    file: Path, source: DataSource, rows: list[tuple[Path, int, int, bool]], splits: Sequence[str]
-) -> None:
-    """Each row has a path, the least and the most age, and whether the face is labelled male."""
-    paths, least, most, male = zip(*rows, strict=True)
+def sex_and_age(rows: Sequence[FaceRow]) -> Columns:
+    _, least, most, male = zip(*rows, strict=True)
     first, last = (np.digitize(ages, list(AGE_BANDS.values())) - 1 for ages in (least, most))
     labels = {"male": np.where(np.array(most) < 6, np.nan, male)}  # An infant's sex does not show.
     for band, name in enumerate(AGE_BANDS):
         possible = (first <= band) & (band <= last)
         labels[name] = np.where(possible & (first < last), np.nan, possible)
-    write_table(file, [source], paths, splits, labels | {"mask": np.zeros(len(paths))})
+    return labels
+
+
+def face_table(file: Path, source: DataSource, rows: list[FaceRow], splits: Sequence[str]) -> None:
+    labels = sex_and_age(rows) | {"mask": np.zeros(len(rows))}
+    write_table(file, [source], [path for path, *_ in rows], splits, labels)
 
 
 def random_splits(paths: Iterable[Path]) -> list[str]:
@@ -384,8 +393,8 @@ def aged_faces(file: Path, source: DataSource, rows: list[tuple[Path, int, bool]
     face_table(file, source, ranged, random_splits(path for path, *_ in rows))
 
 
-def fairface(folder: Path, out: Path) -> None:
-    """Its own validation part is the test."""
+def fairface(folder: Path) -> tuple[list[FaceRow], list[str]]:
+    """Returns its rows and their splits. Its own validation part is the test."""
     rows, splits = [], []
     for part in ("train", "val"):
         with (folder / f"fairface_label_{part}.csv").open() as file:
@@ -396,7 +405,7 @@ def fairface(folder: Path, out: Path) -> None:
                 rows.append((folder / row["file"], ages[0], ages[-1], row["gender"] == "Male"))
                 held_out = draw(row["file"]) < 0.08
                 splits.append("test" if part == "val" else "val" if held_out else "train")
-    face_table(out / "fairface.csv", FAIRFACE, rows, splits)
+    return rows, splits
 
 
 def faces(finder: Finder, out: Path) -> None:
@@ -410,7 +419,7 @@ def faces(finder: Finder, out: Path) -> None:
         labels["mask"] = np.zeros(len(paths))
         write_table(out / f"{name}.csv", training.sources, paths, splits, labels)
 
-    fairface(sets / "fairface", out)
+    face_table(out / "fairface.csv", FAIRFACE, *fairface(sets / "fairface"))
     paths = [*{hashlib.md5(p.read_bytes()).digest(): p for p in images(sets / "masks")}.values()]
     labels = {"mask": np.array([path.parent.name == "with_mask" for path in paths], float)}
     write_table(out / "masks.csv", [MASKS], paths, random_splits(paths), labels)

@@ -10,6 +10,7 @@ fitted.
 import argparse
 from pathlib import Path
 
+import age_gender
 import crossroad
 from card_part import changes_table, measured_part, summary_table, with_part
 from measuring import Measured
@@ -38,6 +39,7 @@ def ordinary_table(measured: Measured, data: Path) -> str:
 def run(options: argparse.Namespace) -> None:
     if options.reference:
         crossroad.measure(options.data)
+        print(age_gender.table(options.data), end="\n\n")
     for name in [options.only] if options.only else SUITES:
         model = (options.models / name).absolute()  # A bare name would mean the shipped model.
         measured = Measured.of(model, SUITES[name], options.data)
@@ -61,7 +63,7 @@ def main() -> None:
     add("--only", choices=SUITES)
     add("--write", action="store_true", help="renew each card's test figures, and the chart")
     add("--chart", type=Path, default=ROOT / "docs/tradeoff.svg")
-    add("--reference", action="store_true", help="measure DATA/crossroad-0230 again")
+    add("--reference", action="store_true", help="measure Intel's two models in DATA again")
     try:
         run(parser.parse_args())
     except DropnetError as error:

@@ -3,6 +3,7 @@
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from measuring import crops_to_test
@@ -38,9 +39,9 @@ def mean_balanced_accuracy(test_set: str) -> float:
     return float(np.mean(list(balanced_accuracies(test_set).values())))
 
 
-def measure(data: Path) -> None:
-    if not (data / _NETWORK).is_file():
-        raise DropnetError(f"There is no file {data / _NETWORK}.")
+def compiled(xml: Path) -> Any:
+    if not xml.is_file():
+        raise DropnetError(f"There is no file {xml}.")
     # Importing OpenVINO's converter reports usage, and the runtime works without it.
     sys.modules["openvino.tools.ovc"] = None
     try:
@@ -48,9 +49,12 @@ def measure(data: Path) -> None:
     except ImportError as error:
         raise DropnetError("--reference needs OpenVINO: pip install openvino") from error
 
-    network = openvino.Core().compile_model(
-        data / _NETWORK, "CPU", {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
-    )
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
+    return openvino.Core().compile_model(xml, "CPU", settings)
+
+
+def measure(data: Path) -> None:
+    network = compiled(data / _NETWORK)
     columns, opposite = map(list, zip(*SHARED.values(), strict=True))
     figures = {}
     for name, (copy,) in SUITES["pedestrian"].sets.items():

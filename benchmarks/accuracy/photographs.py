@@ -12,9 +12,10 @@ from dropnet.images.walk import ImageWalk
 
 PHOTOGRAPHS_METHOD = (
     "Under the default thresholds. People are those whom YOLOX-Nano finds in held-out photographs. "
-    "Whether their legs show is model-labelled, by the size of the face in the crop. The starting "
-    "weights were distilled on many of these people, without labels. False boxes are the "
-    "detector's, from a confidence of 0.3, in photographs that are not tagged as showing people."
+    "Whether their legs show is model-labelled, by the size of the face in the crop. The small "
+    "models for research were distilled on many of these people, without labels. False boxes are "
+    "the detector's, from a confidence of 0.3, in photographs that are not tagged as showing "
+    "people."
 )
 _OTHER_PICTURES = {
     "scenes": "Photographs of several people",
@@ -54,19 +55,16 @@ def _people(
     def tagged(paths: Sequence[Path], names: Collection[str]) -> list[bool]:
         return [not {*names}.isdisjoint(result.tags) for result in tagger.tag(paths)]
 
-    legs = ["pants", "short_lower", "jeans", *tagger.model.spec.groups["lower"]]
+    legs = ["pants", "short_lower", "jeans", *tagger.model.spec.groups.get("lower", ())]
     for value, title in enumerate(("People whose legs do not show", "People whose legs show")):
         yield (
             title,
             "A tag for the legs",
             tagged(labelled("photos.csv", "legs_visible", value), legs),
         )
-    skirts = labelled("ccp.csv", "pants", 0)
-    yield (
-        "Skirts and dresses in street fashion",
-        "`jeans` or `suit`",
-        tagged(skirts, ["jeans", "suit"]),
-    )
+    if "jeans" in tagger.model.spec.attributes:
+        found = tagged(labelled("ccp.csv", "pants", 0), ["jeans", "suit"])
+        yield "Skirts and dresses in street fashion", "`jeans` or `suit`", found
     if "helmet" in tagger.model.spec.attributes:
         for value, title in enumerate(("Workers without a helmet", "Workers with one")):
             yield title, "`helmet`", tagged(labelled("helmets.csv", "helmet", value), ["helmet"])

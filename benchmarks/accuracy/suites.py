@@ -114,3 +114,11 @@ SUITES["pedestrian-large"] = replace(
     sampled=(),
     photograph_step=3,
 )
+SUITES["pedestrian-open"] = replace(
+    SUITES["pedestrian-large"],
+    sets=SUITES["pedestrian"].sets | {MARKET: (Copy("market1501", MARKET, step=12),)},
+    about="No camera of Market-1501, or of peta-unseen (PETA's 3DPeS, SARC3D, GRID and VIPeR), is "
+    "in its training set. This network is slow, so it is measured on every twelfth crop of "
+    "Market-1501, and on every third of the ordinary pictures.",
+)
+SUITES["face-open"] = SUITES["face"]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from samples import Sample
+from large.samples import Sample
 from torch import Tensor
 from torch.nn import functional
 
