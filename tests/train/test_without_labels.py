@@ -45,10 +45,11 @@ def test_without_labels_it_needs_a_teacher_and_crops(options, message, tmp_path)
     assert done.returncode == 2 and message in done.stderr
 
 
-def test_rows_that_a_table_calls_no_crop_are_negatives(figures, tmp_path):
+@pytest.mark.parametrize("heading", ["is_crop", "Is Crop"])
+def test_rows_that_a_table_calls_no_crop_are_negatives(heading, figures, tmp_path):
     header, *rows = figures.read_text().splitlines()
     rows = [f"{figures.parent}/{row},{int(number >= 4)}" for number, row in enumerate(rows)]
-    (table := tmp_path / "labels.csv").write_text("\n".join([f"{header},is_crop", *rows]))
+    (table := tmp_path / "labels.csv").write_text("\n".join([f"{header},{heading}", *rows]))
     inputs = choose_inputs(read_recipe(None), [read_data_set(table)])
     assert [[path.name for path in own] for own in inputs.negatives] == [
         [f"0-{view}.png" for view in range(4)]

@@ -49,6 +49,7 @@ def without_negatives(data: DataSet) -> tuple[DataSet, list[Path]]:
     negatives: list[Path] = []
 
     def crops_in(part: LabelledCrops) -> LabelledCrops:
+        part = part.spelled_as([CROP_ATTRIBUTE])
         if CROP_ATTRIBUTE not in part.vocabulary.attributes:
             return part
         is_negative = part.labels_for([CROP_ATTRIBUTE])[:, 0] == 0
