@@ -21,7 +21,7 @@ import av
 import numpy as np
 
 from dropnet import Tagger, TrackTagger
-from dropnet.scenes.tracks import SETTLED_CROPS
+from dropnet.scenes.tracks import USUAL_SAMPLING
 from dropnet.scenes.video import Video
 
 
@@ -101,14 +101,18 @@ def flicker(options: argparse.Namespace) -> None:
         found = tracker.update(found)
         found = found[found.tracker_id >= 0]
         seen.update(found.tracker_id.tolist())
-        counted += sum(seen[track] > SETTLED_CROPS for track in found.tracker_id.tolist())
+        counted += sum(
+            seen[track] > USUAL_SAMPLING.settled_crops for track in found.tracker_id.tolist()
+        )
         ways = {
             "Single crops": tagger.tag_boxes(pixels, found) if len(found) else [],
             "Pooled": tracks.update(pixels, found, bgr=False),
         }
         for way, results in ways.items():
             for track, result in zip(found.tracker_id.tolist(), results, strict=True):
-                changes[way] += seen[track] > SETTLED_CROPS and result.tags != last[way, track]
+                changes[way] += (
+                    seen[track] > USUAL_SAMPLING.settled_crops and result.tags != last[way, track]
+                )
                 last[way, track] = result.tags
     print(f"| {counted:,} boxes of {len(seen)} tracks | Any tag changed |\n|---|--:|")
     for way, count in changes.items():
