@@ -29,6 +29,10 @@ class ImageError(DropnetError):
         return self.message
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
 def being_written(output: Path) -> DropnetError:
     return DropnetError(
         f"Another dropnet process is writing {output}. Wait for it, or choose another output."

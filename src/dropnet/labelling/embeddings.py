@@ -16,6 +16,7 @@ from dropnet.errors import DropnetError, ImageError, needs_extra, unknown_name
 from dropnet.files import path_text, sha256
 from dropnet.images import MAX_FILE_BYTES, decode, resize
 from dropnet.labelling.prompts import BANDS
+from dropnet.model.hub import hub_file
 from dropnet.model.tower import REPOSITORY, REVISION, TOWER_FILE
 from dropnet.runners.batching import batches, default_threads, map_in_order
 
@@ -116,7 +117,7 @@ class Encoder:
             from dropnet.labelling.siglip import Siglip
 
         config, weights, tokenizer = (
-            self._folder / name if self._folder else download(name) for name in FILES
+            self._folder / name if self._folder else _download(name) for name in FILES
         )
         return Siglip(config, weights, tokenizer, self._device)
 
@@ -168,18 +169,9 @@ def content_hash(path: Path) -> str:
     return path_text(path)
 
 
-def download(name: str) -> Path:
-    """Returns one of the default model's files. Once it is here, the hub is not asked again."""
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return Path(hf_hub_download(REPOSITORY, name, revision=REVISION))
-    except Exception as error:  # The client passes on the errors of its HTTP library.
-        raise DropnetError(
-            f"{name} of {REPOSITORY} cannot be fetched from the Hugging Face Hub "
-            f"({type(error).__name__}). Without a network, copy {', '.join(FILES)} into a folder, "
-            "and give it to --encoder."
-        ) from error
+def _download(name: str) -> Path:
+    advice = f"Without a network, copy {', '.join(FILES)} into a folder, and give it to --encoder."
+    return hub_file(REPOSITORY, name, REVISION, extra="label", advice=advice)
 
 
 def _decode(path: Path) -> Pixels | ImageError:

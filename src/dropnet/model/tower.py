@@ -11,7 +11,6 @@ import json
 import logging
 import zlib
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -21,6 +20,7 @@ from numpy.typing import NDArray
 
 from dropnet.errors import DropnetError, needs_extra
 from dropnet.files import cache_folder, sha256, writable_cache, write_atomically
+from dropnet.model.hub import hub_file
 from dropnet.model.shipped_files import PARTS_FILE
 from dropnet.model.spec import ModelFile
 
@@ -33,23 +33,15 @@ Tensors = Mapping[str, NDArray[Any]]
 
 
 def download_tower() -> Path:
-    """Once the file is here, the hub is not asked again."""
-    with needs_extra("large"):
-        from huggingface_hub import hf_hub_download
-
-    with suppress(FileNotFoundError):
-        return Path(
-            hf_hub_download(REPOSITORY, TOWER_FILE, revision=REVISION, local_files_only=True)
-        )
-    logging.getLogger("dropnet").warning("Downloading %s, once. It is 1.5 GB.", REPOSITORY)
-    try:
-        return Path(hf_hub_download(REPOSITORY, TOWER_FILE, revision=REVISION))
-    except Exception as error:  # The client passes on the errors of its HTTP library.
-        raise DropnetError(
-            f"{TOWER_FILE} of {REPOSITORY} cannot be fetched from the Hugging Face Hub "
-            f"({type(error).__name__}). Without a network, use the model once on another machine, "
-            "and copy the folder that it builds there."
-        ) from error
+    return hub_file(
+        REPOSITORY,
+        TOWER_FILE,
+        REVISION,
+        extra="large",
+        notice=f"Downloading {REPOSITORY}, once. It is 1.5 GB.",
+        advice="Without a network, use the model once on another machine, and copy the folder "
+        "that it builds there.",
+    )
 
 
 def adapted(tower: Path, adapter: Tensors, name: str) -> NDArray[np.float32]:

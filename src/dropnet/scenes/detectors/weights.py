@@ -2,12 +2,12 @@
 
 import os
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from dropnet.errors import DropnetError, needs_extra
+from dropnet.errors import DropnetError, first_line, needs_extra
 from dropnet.files import sha256
+from dropnet.model.hub import hub_file
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?<!\.onnx)(?:/(.+\.onnx))?")
 _BY_HAND = "Get the file some other way, and give its path as the detector (--detector)."
@@ -30,7 +30,7 @@ class ReleaseFile(NamedTuple):
             return Path(pooch.retrieve(url, f"sha256:{self.sha256}", self.name, cache))
         except (OSError, ValueError) as error:
             raise DropnetError(
-                f"{url} cannot be fetched ({_first_line(error)}). {_BY_HAND}"
+                f"{url} cannot be fetched ({first_line(error)}). {_BY_HAND}"
             ) from error
 
 
@@ -43,28 +43,14 @@ class HubFile(NamedTuple):
     sha256: str | None = None
 
     def download(self) -> Path:
-        path = self._cached_or_fetched()
+        advice = f"There is no folder {self.repository} here either. {_BY_HAND}"
+        path = hub_file(self.repository, self.name, self.revision, extra="detect", advice=advice)
         if self.sha256 and sha256(path.read_bytes()) != self.sha256:
             raise DropnetError(
                 f"{path} is not the file that dropnet knows. Delete it to download it again. If "
                 "you trust it, give its path to --detector."
             )
         return path
-
-    def _cached_or_fetched(self) -> Path:
-        with needs_extra("detect"):
-            from huggingface_hub import hf_hub_download
-
-        file = self.repository, self.name
-        with suppress(FileNotFoundError, ValueError):  # Once it is here, the hub is not asked.
-            return Path(hf_hub_download(*file, revision=self.revision, local_files_only=True))
-        try:
-            return Path(hf_hub_download(*file, revision=self.revision))
-        except Exception as error:  # The client passes on the errors of its HTTP library.
-            raise DropnetError(
-                f"{self.repository} is no folder here, and its {self.name} cannot be fetched from "
-                f"the Hugging Face Hub ({_first_line(error.__cause__ or error)}). {_BY_HAND}"
-            ) from error
 
 
 # The repositories that may be named without a file.
@@ -120,7 +106,3 @@ def _file_in(folder: Path, subject: str) -> Path:
     if len(files) != 1:
         raise NotADetector(f"{folder} holds {len(files)} .onnx files. Give --detector one file.")
     return files[0]
-
-
-def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0]
