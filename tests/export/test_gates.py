@@ -7,7 +7,7 @@ from support import FACES, FIXED_MODEL, PEOPLE, changed
 
 from dropnet import DropnetError, Tagger
 from dropnet.crop_checks import masked
-from dropnet.export.colour_mask import unmasked_graph, with_mask
+from dropnet.export.graph_mask import unmasked_graph, with_mask
 from dropnet.export.tensorrt.gate import Gate
 from dropnet.export.tensorrt.graphs import derive_graph, on_cpu
 from dropnet.files import sha256

@@ -5,7 +5,7 @@ import pytest
 from support import FACES, PEOPLE
 
 from dropnet import Tagger
-from dropnet.export.colour_mask import unmasked_graph, with_mask
+from dropnet.export.graph_mask import unmasked_graph, with_mask
 from dropnet.images import decode, load_crop
 from dropnet.model.shipped_files import shipped_models
 from dropnet.model_folder import ModelFolder

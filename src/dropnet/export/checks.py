@@ -10,7 +10,7 @@ import numpy as np
 from dropnet.arrays import Crops, Indices, Labels, Pixels, Rows, Scores
 from dropnet.crop_checks import lacks_colour, masked
 from dropnet.errors import CheckFailed
-from dropnet.export.colour_mask import with_mask
+from dropnet.export.graph_mask import with_mask
 from dropnet.model.mask import Mask
 from dropnet.model.spec import Parity, StoredPrecision
 from dropnet.model.thresholds import DecisionRule

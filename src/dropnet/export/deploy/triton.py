@@ -106,5 +106,5 @@ def _masked_graph(model: ModelFolder) -> bytes:
     if not graphs_lack_mask(model.spec):
         return model.graph("fp32")
     with needs_extra("calibrate"):  # for the onnx package
-        from dropnet.export.colour_mask import with_mask
+        from dropnet.export.graph_mask import with_mask
     return with_mask(model.graph("fp32"), model.spec.mask())

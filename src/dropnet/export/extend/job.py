@@ -18,9 +18,9 @@ from dropnet.errors import DropnetError
 from dropnet.export import adapting
 from dropnet.export.card import about_in, model_card
 from dropnet.export.checks import FP32_CROPS, CheckedGraphs, augmented_sample, visible_labels
-from dropnet.export.colour_mask import unmasked_graph
 from dropnet.export.extend.graph import Features
 from dropnet.export.extend.priors import parse_priors, resampled_rows, shifted
+from dropnet.export.graph_mask import unmasked_graph
 from dropnet.export.model_files import write_model
 from dropnet.export.new_folder import check_unused
 from dropnet.export.row_file import RowFile

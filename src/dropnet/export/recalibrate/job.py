@@ -15,8 +15,8 @@ from dropnet.errors import DropnetError
 from dropnet.export import adapting
 from dropnet.export.card import about_in, model_card
 from dropnet.export.checks import FP32_CROPS, CheckedGraphs, augmented_sample, visible_labels
-from dropnet.export.colour_mask import unmasked_graph
 from dropnet.export.graph_edit import graph_logits, recalibrated
+from dropnet.export.graph_mask import unmasked_graph
 from dropnet.export.model_files import write_model
 from dropnet.export.new_folder import check_unused
 from dropnet.export.recalibrate import fitting

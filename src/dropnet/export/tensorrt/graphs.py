@@ -14,8 +14,8 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from dropnet.arrays import Crops, Scores
 from dropnet.errors import CheckFailed, DropnetError
-from dropnet.export.colour_mask import unmasked_graph, with_mask
 from dropnet.export.graph_edit import GraphIndex, tidy
+from dropnet.export.graph_mask import unmasked_graph, with_mask
 from dropnet.export.tensorrt.gate import Gate
 from dropnet.export.tensorrt.int8 import int8_candidates, with_int8
 from dropnet.model_folder import ModelFolder

@@ -14,7 +14,7 @@ from dropnet.export.graph_edit import GraphIndex, node_settings, widen_weights
 from dropnet.model.mask import GATE_THRESHOLD, Mask
 from dropnet.model_folder import ModelFolder
 
-_PREFIX = "colour_mask."
+_PREFIX = "colour_mask."  # Stored graphs hold this name, so it cannot change.
 _UNMASKED = f"{_PREFIX}unmasked"
 
 
