@@ -1,6 +1,9 @@
 """Cuts out the picture that a record is about."""
 
+import io
 from collections.abc import Callable, Iterator, Sequence
+
+from PIL import Image
 
 from dropnet.arrays import Pixels
 from dropnet.errors import ImageError, needs_extra
@@ -42,6 +45,12 @@ def crops_of(results: Sequence[Result]) -> Iterator[tuple[int, Pixels | ImageErr
         for moment, picture in _pictures(source, list(indices)):
             for index in indices[moment]:
                 yield index, _or_error(_cut_out, picture, results[index])
+
+
+def as_jpeg(crop: Pixels) -> bytes:
+    """Keeps colour at full resolution, since models are trained on these files."""
+    Image.fromarray(crop).save(encoded := io.BytesIO(), "JPEG", quality=95, subsampling=0)
+    return encoded.getvalue()
 
 
 def _cut_out(picture: Pixels | ImageError, result: Result) -> Pixels:

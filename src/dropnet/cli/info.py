@@ -4,7 +4,7 @@ from typer import Argument, Option
 
 from dropnet.cli.console import console, print_json, printable, table
 from dropnet.cli.options import AsJson
-from dropnet.cli.verified_model import verified_model
+from dropnet.cli.verified_model import verify
 
 
 def info(
@@ -21,7 +21,7 @@ def info(
 
     for name in [*(models or ()), *(model or ())] or shipped_models(large=True):
         if not (folder := ModelFolder.open(name)).lacks_tower:
-            verified_model(name)
+            verify(folder)
         spec = folder.spec
         if as_json:
             print_json(spec)

@@ -14,7 +14,10 @@ from typer.core import TyperCommand, TyperGroup, TyperOption
 from dropnet.errors import DropnetError
 from dropnet.scenes.addresses import without_passwords
 
-MODEL_HELP = "pedestrian, pedestrian-fast, pedestrian-large, face, or a model folder."
+MODEL_HELP = (
+    "pedestrian, pedestrian-fast, pedestrian-large, pedestrian-open, face, face-open, "
+    "or a model folder."
+)
 
 Model = Annotated[str, Option("--model", "-m", help=MODEL_HELP)]
 Device = Annotated[str, Option(help="auto, cpu, cuda or tensorrt.")]

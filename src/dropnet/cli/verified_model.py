@@ -7,14 +7,23 @@ if TYPE_CHECKING:
 
 
 def verified_model(model: str) -> "ModelFolder":
-    """Opens a model, and checks that every file has its hash and that the graph fits the spec."""
-    from dropnet.tagger import Tagger
+    from dropnet.model_folder import ModelFolder
 
-    folder = Tagger(model, device="cpu", precision="fp32").model
+    verify(folder := ModelFolder.open(model))
+    return folder
+
+
+def verify(folder: "ModelFolder") -> None:
+    """Checks that every file has its hash and that the graph fits the spec."""
+    from dropnet.model.thresholds import DecisionRule
+    from dropnet.pipeline import Pipeline
+    from dropnet.runners import open_runner
+
+    rule = DecisionRule.choose(folder.spec, "f1")
+    Pipeline(folder, rule, open_runner(folder, "cpu", "fp32")).check()
     for precision in folder.precisions:
         folder.graph(precision)
     if weights := folder.spec.weights:
         folder.read(weights)
     if (file := folder.spec.fingerprints) and (folder.path / file.name).exists():
         folder.read(file)
-    return folder

@@ -3,7 +3,6 @@
 No model of ours looks at them, so none passes on its terms.
 """
 
-import io
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -11,7 +10,6 @@ from itertools import groupby
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from dropnet.arrays import Crops, InputSize, Scores
 from dropnet.errors import DropnetError, ImageError, needs_extra, unknown_name
@@ -27,7 +25,7 @@ from dropnet.model.spec import (
 from dropnet.model.thresholds import DecisionRule
 from dropnet.model_folder import ModelFolder
 from dropnet.pipeline import Pipeline
-from dropnet.record_crops import crops_of
+from dropnet.record_crops import as_jpeg, crops_of
 from dropnet.results import Reason, Result, results_of
 from dropnet.runners.batching import BATCH_SIZE, default_threads, map_in_order
 from dropnet.scenes.scene import SceneModels
@@ -125,8 +123,7 @@ def cut_out(
             is_there = Path(record.source).exists()
             cut.failed[Path(record.source)] = crop.message if is_there else _MISNAMED
             continue
-        Image.fromarray(crop).save(encoded := io.BytesIO(), "JPEG", quality=95, subsampling=0)
-        content = encoded.getvalue()
+        content = as_jpeg(crop)
         file = folder.absolute() / f"{Path(record.source).stem[:50]}-{sha256(content)[:12]}.jpg"
         if not file.exists():
             write_atomically(file, content)

@@ -22,7 +22,7 @@ from dropnet.labelling.cutting import Cut, cut_out
 from dropnet.labelling.embeddings import Encoder
 from dropnet.labelling.prompts import Prompts
 from dropnet.labelling.review import Sheet, check_size, review_page
-from dropnet.model.spec import CROP_ATTRIBUTE, DataSource, Vocabulary
+from dropnet.model.spec import DataSource
 from dropnet.reports.offline_page import is_generated
 from dropnet.results import Result
 
@@ -90,7 +90,7 @@ def label(
     out.folder.mkdir(parents=True, exist_ok=True)
     with exclusive(out.folder / ".lock", out.table):
         vocabulary, memory = prompts.vocabulary, Memory.read(out.memory)
-        answerable = Vocabulary((*vocabulary.attributes, CROP_ATTRIBUTE), vocabulary.groups)
+        answerable = vocabulary.with_crop_attribute()
         notes = [note for table in settings.corrections for note in memory.add(table, answerable)]
         encoder.embed_texts(texts_of(prompts))
         if cut is None:
@@ -163,10 +163,10 @@ def _refuse_scenes(paths: Sequence[Path], encoder: Encoder) -> None:
 
 def _given_crops(places: Sequence[Path]) -> Cut:
     """Takes each image for a crop, under its absolute path."""
-    if not (files := ImageWalk(places, videos=True)).is_empty() and all(map(is_video, files)):
-        raise DropnetError("A video needs --detect or --boxes.")
     walk = ImageWalk(places)
     found = [Path(name).absolute() for name in islice(walk, MOST_CROPS + 1)]
+    if all(is_video(p.name) for p in found) and not ImageWalk(places, videos=True).is_empty():
+        raise DropnetError("A video needs --detect or --boxes.")
     if len(found) > MOST_CROPS:
         raise DropnetError(
             f"One job labels at most {MOST_CROPS:,} images, and there are more. Label them in "

@@ -15,7 +15,7 @@ from dropnet.data import LabelledCrops
 from dropnet.errors import DropnetError
 from dropnet.files import sha256
 from dropnet.labelling.corrections import PAGE_COLUMNS, Answer
-from dropnet.model.spec import CROP_ATTRIBUTE, Vocabulary
+from dropnet.model.spec import CROP_ATTRIBUTE
 from dropnet.reports.offline_page import render_page
 from dropnet.reports.review import MOST_THUMBNAILS, page_data
 
@@ -89,9 +89,10 @@ def review_page(
             pictured[key] = crops.paths[row_of[key]]
             answer = own[CROP_ATTRIBUTE]
             cards.append({"row": key, "column": len(attributes), "proposed": 1, "answer": answer})
-    vocabulary = Vocabulary((*attributes, CROP_ATTRIBUTE), crops.vocabulary.groups)
     fingerprint = sha256(os.fsencode(table.resolve()) + memory_id.encode())[:16]
-    review = page_data(fingerprint, vocabulary, cards, pictured, progress)
+    review = page_data(
+        fingerprint, crops.vocabulary.with_crop_attribute(), cards, pictured, progress
+    )
     return render_page(
         "labelling/review.html",
         name=table.name,

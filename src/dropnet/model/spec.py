@@ -20,6 +20,7 @@ OPEN_TERMS = frozenset({"cc by 4.0", "apache-2.0"})  # They allow commercial use
 CROP_ATTRIBUTE = "is_crop"  # The output that says whether a picture is a crop at all.
 
 Probability = Annotated[float, Meta(ge=0, le=1)]
+Margin = Annotated[float, Meta(ge=0, le=2)]
 FileName = Annotated[str, Meta(pattern=r"^\w[\w.-]*$")]
 Subject = Literal["person", "face"]
 StoredPrecision = Literal["fp32", "int8"]
@@ -45,6 +46,9 @@ class Vocabulary(Struct, frozen=True):
         members = [name for group in self.groups.values() for name in group]
         if len(set(members)) < len(members) or not set(members) <= set(self.attributes):
             raise ValueError("each member of a group must be an attribute, and in no other group")
+
+    def with_crop_attribute(self) -> "Vocabulary":
+        return Vocabulary((*self.attributes, CROP_ATTRIBUTE), self.groups)
 
     def columns_of(self, names: Collection[str]) -> list[int]:
         return [column for column, name in enumerate(self.attributes) if name in names]
@@ -168,7 +172,7 @@ class ModelSpec(Vocabulary, frozen=True):
     crop_attribute: str | None = None  # Below its threshold, a picture is withheld as no crop.
     crop_floor: Probability = 0  # So is a picture whose scores are all below this.
     photo_confidence: Probability | None = None  # The default --min-confidence in photographs.
-    margin: Annotated[float, Meta(ge=0, le=2)] | None = None  # The default --margin.
+    margin: Margin | None = None  # The default --margin.
     needs_colour: tuple[str, ...] = ()  # They score exactly 0 on crops without colour.
     gates: dict[str, tuple[str, ...]] = {}  # The attributes that score exactly 0 when each is shut.
     trim_padding: bool = False  # Whether plain bars around a crop are cut off before resizing.

@@ -25,7 +25,7 @@ from dropnet.formats.tables import as_text
 from dropnet.images import SUFFIXES, VIDEO_SUFFIXES, count_pixels, is_video
 from dropnet.model.spec import CROP_ATTRIBUTE, SUBJECTS, DataSource
 from dropnet.model_folder import ModelFolder
-from dropnet.record_crops import crops_of
+from dropnet.record_crops import as_jpeg, crops_of
 from dropnet.results import Result
 from dropnet.search.block import decisions_of
 from dropnet.search.people import track_of
@@ -225,10 +225,9 @@ class Crops:
         for index, crop in crops_of([replace(record, source=str(photo)) for record in records]):
             if isinstance(crop, ImageError):
                 raise crop
-            record, encoded, person = records[index], io.BytesIO(), None
-            Image.fromarray(crop).save(encoded, "JPEG", quality=95, subsampling=0)
+            record, person = records[index], None
             file, labels = f"{name.as_posix()}.{index + 1}.jpg", _labels(record)
-            write_new(self._folder / file, encoded.getvalue())
+            write_new(self._folder / file, as_jpeg(crop))
             cells = ("" if yes is None else int(yes) for yes in labels.values())
             row = csv_bytes([[as_text(path_text(file), guard="./"), *cells]])
             if track := track_of(record):

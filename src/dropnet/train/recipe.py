@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from dropnet.arrays import InputSize
 from dropnet.errors import DropnetError
 from dropnet.files import read_text
-from dropnet.model.spec import DataSource, Probability, Subject, check_gates
+from dropnet.model.spec import DataSource, Margin, Probability, Subject, check_gates
 
 _RENAMED_KEYS = {"lessons": "distillation", "dusk": "low_light", "roughen": "sharpen"}
 _EPOCHS = 6
@@ -100,7 +100,7 @@ class Recipe(_Section, frozen=True):
     gates: dict[str, tuple[str, ...]] = {}  # For each gate, the attributes that need it.
     trim_padding: bool = False
     photo_confidence: Probability | None = None  # None: the detector's own default
-    margin: Annotated[float, Meta(ge=0, le=2)] | None = None
+    margin: Margin | None = None
     credits: tuple[DataSource, ...] = ()  # For the pictures that come without labels.
     backbone: str = "mobilenetv4_conv_small.e2400_r224_in1k"
     pretrained: bool = True
