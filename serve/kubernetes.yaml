@@ -1,5 +1,6 @@
 # kubectl create secret generic dropnet --from-literal=api-key="$(openssl rand -hex 24)"
 # kubectl apply -f serve/kubernetes.yaml
+# kubernetes-gpu.yaml moves it to a GPU.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -33,6 +34,9 @@ spec:
             - name: DROPNET_API_KEYS
               valueFrom:
                 secretKeyRef: { name: dropnet, key: more-keys, optional: true }
+            # Your own, from the volume below. Empty means the shipped models, and no detection.
+            - { name: DROPNET_MODELS, value: "" } # such as /models/shop-model
+            - { name: DROPNET_DETECTORS, value: "" } # such as /models/people.onnx
             # The process sees all of the node's cores, whatever its share is.
             - name: DROPNET_THREADS
               valueFrom:
@@ -60,7 +64,12 @@ spec:
             capabilities: { drop: [ALL] }
           volumeMounts:
             - { name: tmp, mountPath: /tmp }
+            - { name: models, mountPath: /models, readOnly: true }
       volumes:
+        - name: models
+          # For your own model and detector, replace the next line with the one after it.
+          emptyDir: {}
+          # persistentVolumeClaim: { claimName: dropnet-models, readOnly: true }
         - name: tmp
           emptyDir: { sizeLimit: 64Mi }
 ---
