@@ -17,7 +17,8 @@ from dropnet import DropnetError, Tagger
 from dropnet.cli import app
 from dropnet.errors import CheckFailed
 from dropnet.export.recalibrate import fitting, job
-from dropnet.export.tensorrt.graphs import in_fp16, on_cpu, with_planar_input
+from dropnet.export.tensorrt.fp16 import in_fp16
+from dropnet.export.tensorrt.graphs import on_cpu, with_planar_input
 from dropnet.images import load_crop
 from dropnet.model.spec import Target
 from dropnet.model_folder import ModelFolder

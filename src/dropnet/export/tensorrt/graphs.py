@@ -10,12 +10,12 @@ from typing import cast
 import numpy as np
 import onnx
 from onnx import TensorProto, helper
-from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from dropnet.arrays import Crops, Scores
 from dropnet.errors import CheckFailed, DropnetError
 from dropnet.export.graph_edit import GraphIndex, tidy
 from dropnet.export.graph_mask import unmasked_graph, with_mask
+from dropnet.export.tensorrt.fp16 import in_fp16, large_tensors, with_fp16_rounding
 from dropnet.export.tensorrt.gate import Gate
 from dropnet.export.tensorrt.int8 import int8_candidates, with_int8
 from dropnet.model_folder import ModelFolder
@@ -26,6 +26,7 @@ from dropnet.runners.tensorrt_engine import INPUT
 _SPARED_SHARES = (0, 1 / 8, 1 / 4, 1 / 2)
 # Above the limit, since a GPU rounds differently and the next crops are not these.
 _WANTED_AGREEMENT = 99.4
+_RANGE_CROPS = 32  # On this many, each tensor is measured against FP16's range.
 
 
 def derive_graph(
@@ -38,11 +39,25 @@ def derive_graph(
 ) -> onnx.ModelProto:
     """The graph takes uint8 crops like `model.onnx`, or with `planar` float32 [N, 3, H, W]."""
     fp32 = onnx.load_from_string(unmasked_graph(model, "fp32"))
+    _read_input_once(fp32)
+    large = large_tensors(fp32, gate.crops[:_RANGE_CROPS]) if precision == "fp16" else set()
     if planar:
         fp32 = with_planar_input(fp32)
     if precision == "int8":
         return _most_int8(model, fp32, gate, log)
-    return _masked(model, in_fp16(fp32) if precision == "fp16" else fp32)
+    if large:
+        log(f"Tensors that come near FP16's limit, and stay in FP32: {len(large)}.")
+    return _masked(model, in_fp16(fp32, large) if precision == "fp16" else fp32)
+
+
+def _read_input_once(model: onnx.ModelProto) -> None:
+    """A transformer asks for its input's shape, and TensorRT can only cast uint8."""
+    readers = GraphIndex(model).consumers[model.graph.input[0].name]
+    casts = [node for node in readers if node.op_type == "Cast"]
+    if casts and (shapes := [node for node in readers if node.op_type == "Shape"]):
+        for node in shapes:
+            node.input[0] = casts[0].output[0]
+        tidy(model)
 
 
 def _masked(model: ModelFolder, graph: onnx.ModelProto) -> onnx.ModelProto:
@@ -84,43 +99,10 @@ def with_planar_input(model: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
-def in_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The calibration and the sigmoid stay in FP32: near 1, FP16 has only three decimals."""
-    body, index = copy.deepcopy(model), GraphIndex(model)
-    graph, tail = body.graph, []
-    pending, logits = [graph.output[0].name], []
-    while pending:  # Walks back over the nodes that follow the classifiers.
-        node = index.producer[name := pending.pop()]
-        if node.op_type in ("Sigmoid", "Add", "Mul", "Concat"):
-            tail.append(node)
-            graph.node.remove(node)
-            pending += [name for name in node.input if name in index.producer]
-        else:
-            logits.append(name)
-    # The converter's own list of nodes to spare would still round to FP16 between them.
-    del graph.output[:]
-    graph.output.extend(_floats(name) for name in logits)
-    # uint8 input is cast to FP32 first, which is the form that TensorRT is known to take.
-    if (first := index.consumers[graph.input[0].name][0]).op_type == "Cast":
-        tail.append(first)
-        graph.node.remove(first)
-        graph.input[0].CopyFrom(_floats(first.output[0]))
-    half: onnx.ModelProto = convert_float_to_float16(body, keep_io_types=True)
-    half.graph.node.extend(tail)
-    half.graph.input[0].CopyFrom(model.graph.input[0])
-    del half.graph.output[:]
-    half.graph.output.extend(model.graph.output)
-    tidy(half)
-    return half
-
-
-def _floats(name: str) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, TensorProto.FLOAT, None)
-
-
 def on_cpu(graph: onnx.ModelProto, precision: str) -> Callable[[Crops], Scores]:
-    """Runs one of these graphs with ONNX Runtime."""
-    runner = CpuRunner(_quantising_in_fp32(graph).SerializeToString(), precision)
+    """Runs one of these graphs with ONNX Runtime. An FP16 one rounds each of its FP16 tensors."""
+    adapted = with_fp16_rounding(graph) if precision == "fp16" else _quantising_in_fp32(graph)
+    runner = CpuRunner(adapted.SerializeToString(), precision)
     if graph.graph.input[0].name != INPUT:
         return runner
 
