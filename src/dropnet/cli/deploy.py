@@ -16,9 +16,10 @@ def triton(
     ] = None,
 ) -> None:
     """Write a model for NVIDIA's Triton Inference Server."""
-    from dropnet.export.deploy.triton import write_triton_model
+    from dropnet.export.deploy.triton import write_triton_models
 
-    log(f"Wrote {write_triton_model(verified_model(model), out, engine)}.")
+    folders = write_triton_models(verified_model(model), out, engine)
+    log(f"Wrote {', '.join(map(str, folders))}.")
     log(f"Next: tritonserver --model-repository {out.resolve()}")
 
 
@@ -32,6 +33,9 @@ def deepstream(
     all_tags: Annotated[
         bool, Option("--all-tags", help="Also tag the subjective and unusable attributes.")
     ] = False,
+    unknown: Annotated[
+        bool, Option("--unknown", help="Also label the attributes that a box cannot show.")
+    ] = False,
     unique_id: Annotated[int, Option(min=2, help="Its gie-unique-id. The detector's is 1.")] = 2,
 ) -> None:
     """Write a secondary classifier for NVIDIA's DeepStream."""
@@ -42,5 +46,7 @@ def deepstream(
     rule = DecisionRule.choose(
         folder.spec, thresholds, parse_overrides(threshold or ()), all_tags=all_tags
     )
-    write_deepstream_classifier(folder, out, engine, rule, class_id=class_id, unique_id=unique_id)
+    write_deepstream_classifier(
+        folder, out, engine, rule, class_id=class_id, unique_id=unique_id, unknown=unknown
+    )
     log(f"Next: make -C {out}, and give nvinfer the config {out / 'nvinfer.txt'}")

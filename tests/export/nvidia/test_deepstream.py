@@ -8,9 +8,11 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from support import FIXED_MODEL, changed, dropnet
 
+from dropnet.export.tensorrt.graphs import on_cpu
 from dropnet.export.tensorrt.job import EngineJob
 from dropnet.model.thresholds import DecisionRule, rounded
 from dropnet.model_folder import ModelFolder
@@ -96,6 +98,32 @@ def test_the_parser_tags_nothing_unknown_and_nothing_below_the_floor(stand_in_gp
     scores[:, 0], scores[:, 5] = (0.2, 0.2, 0.09), (0, 1e-6, 1e-6)
     output = subprocess.check_output([*built_host(tmp_path / "out"), "6"], input=scores.tobytes())
     assert output.decode().splitlines() == ["4=plain\t", "4=plain\t5=7up\t", ""]
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+def test_the_parser_gives_taggers_tags_and_unknown(masked, masked_engine, tmp_path):
+    assert write(masked.model.path, masked_engine, tmp_path / "out", "--unknown").returncode == 0
+    graph, names = (
+        onnx.load(tmp_path / "out/model.engine", "protobuf"),
+        masked.model.spec.attributes,
+    )
+    scores = on_cpu(graph, "fp32")(masked.crops)
+    command = [*built_host(tmp_path / "out"), str(len(names))]
+    lines = subprocess.check_output(command, input=scores.tobytes()).decode().splitlines()
+    assert [set(line.split()) for line in lines] == [
+        {f"{names.index(name)}={name}" for name in record.tags}
+        | {f"{names.index(name)}?unknown:{name}" for name in record.unknown or ()}
+        for record in masked.records
+    ]
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+def test_a_box_without_tags_keeps_what_is_unknown(stand_in_gpu, toy, tmp_path):
+    model = ModelFolder.open(changed(toy.path, needs_colour=["7up"], crop_floor=0))
+    EngineJob(model, [], print).build_here("fp32", engine := tmp_path / "toy.engine")
+    write(toy.path, engine, tmp_path / "out", "--unknown")
+    output = subprocess.check_output([*built_host(tmp_path / "out"), "6"], input=bytes(4 * 6))
+    assert output == b"5?unknown:7up\t\n"
 
 
 def test_an_engine_without_the_colour_mask_is_masked_by_tag_and_not_deployed(

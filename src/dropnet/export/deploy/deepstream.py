@@ -15,6 +15,7 @@ from dropnet.model_folder import ModelFolder
 from dropnet.runners.tensorrt_engine import OUTPUT
 
 _LABEL_BYTES = 127  # MAX_LABEL_SIZE of nvdsmeta.h, less the closing zero
+_UNKNOWN_PREFIX = "unknown:"
 
 _CONFIG = """\
 [property]
@@ -61,8 +62,11 @@ def write_deepstream_classifier(
     *,
     class_id: int,
     unique_id: int,
+    unknown: bool,
 ) -> None:
-    check_names(model, "DeepStream", _LABEL_BYTES)
+    """`unknown` adds labels that are no tags, so the program that reads them must expect it."""
+    prefix = _UNKNOWN_PREFIX if unknown else ""
+    check_names(model, "DeepStream", _LABEL_BYTES - len(prefix))
     engine = read_engine(engine_path, model, "DeepStream")
     config = _CONFIG.format(
         max_batch=engine.record.max_batch,
@@ -77,7 +81,7 @@ def write_deepstream_classifier(
         "nvinfer.txt": config.encode(),
         "model.engine": engine.plan,
         "model.engine.json": document_bytes(engine.record),
-        "attributes.h": _attribute_table(model.spec, rule).encode(),
+        "attributes.h": _attribute_table(model.spec, rule, prefix).encode(),
         "parser.cpp": (resources.files(__package__) / "deepstream_parser.cpp").read_bytes(),
         "Makefile": _MAKEFILE.encode(),
         "TERMS.txt": f"{model.spec.terms}\n".encode(),
@@ -85,12 +89,11 @@ def write_deepstream_classifier(
     write_new_folder(out, files)
 
 
-def _attribute_table(spec: ModelSpec, rule: DecisionRule) -> str:
-    may_be_unknown = {*spec.needs_colour}.union(*spec.gates.values())
+def _attribute_table(spec: ModelSpec, rule: DecisionRule, unknown_prefix: str) -> str:
+    masked = spec.mask().columns
     rows = (
-        f"    {{{quoted(name)}, {value!r}, {int(name in rule.shown)}, "
-        f"{int(name in may_be_unknown)}}},\n"
-        for name, value in rule.thresholds.items()
+        f"    {{{quoted(name)}, {value!r}, {int(name in rule.shown)}, {int(column in masked)}}},\n"
+        for column, (name, value) in enumerate(rule.thresholds.items())
     )
     is_crop = list(rule.thresholds).index(rule.crop_attribute) if rule.crop_attribute else -1
     groups = (f"    {{{', '.join(map(str, columns))}}},\n" for columns in rule.exclusive)
@@ -103,5 +106,7 @@ def _attribute_table(spec: ModelSpec, rule: DecisionRule) -> str:
         f"const int kCropOutput = {is_crop};\n\n"
         "// So is a picture whose scores are all below this.\n"
         f"const double kCropFloor = {rule.crop_floor!r};\n\n"
+        "// An unknown attribute's label begins with this. If it is empty, there is no label.\n"
+        f"const std::string kUnknownPrefix = {quoted(unknown_prefix)};\n\n"
         f"const double kScoreSteps = 1e{SCORE_DECIMALS};\n"
     )

@@ -1,4 +1,5 @@
 // A stand-in for nvinfer: host LIBRARY FUNCTION ATTRIBUTES < rows of float32 scores
+// It prints each label as INDEX=LABEL, or as INDEX?LABEL where its value is 0.
 #include <dlfcn.h>
 
 #include <cstdio>
@@ -23,7 +24,8 @@ int main(int, char **arguments) {
         if (!parse({layer}, {}, 0, tags, text)) return 1;
         if (text.empty() != tags.empty()) return 2;  // nvinfer drops tags that have no text.
         for (auto &tag : tags) {
-            std::printf("%u=%s\t", tag.attributeIndex, tag.attributeLabel);
+            std::printf("%u%c%s\t", tag.attributeIndex, tag.attributeValue ? '=' : '?',
+                        tag.attributeLabel);
             std::free(tag.attributeLabel);
         }
         std::puts("");
