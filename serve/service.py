@@ -17,4 +17,5 @@ if not (Path(__file__).parent / WHEEL).is_file():
 # BentoML drops a wheel's extras, so a second line asks for them. The first one satisfies it.
 packages = f"./{WHEEL}", f"dropnet[serve]=={__version__}"
 image = Image(lock_python_packages=False).build_include("wheels")
+image.commands.clear()  # BentoML would install a compiler and git, and every package has a wheel.
 service = create_service(Settings.read(os.environ), image=image.python_packages(*packages))

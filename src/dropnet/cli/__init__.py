@@ -95,6 +95,10 @@ def main() -> None:
         _stop(str(error), 1 if isinstance(error, CheckFailed) else 2)
     except OSError as error:
         _stop(_explained(error), 2)
+    except ModuleNotFoundError as error:
+        if error.name != "pyarrow":
+            raise
+        _stop("This needs pyarrow. Install it, or build the image with --build-arg PARQUET=1.", 2)
 
 
 def _explained(error: OSError) -> str:
