@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 BINDINGS := .venv-bindings
 UV ?= .venv-uv/bin/uv
 
-.PHONY: demo test quick lint gpu-check bindings-check install-check
+.PHONY: demo test quick lint gpu-check bindings-check install-check image-check arm-check
 
 demo: $(VENV)/.has-core
 	$(BIN)/dropnet tag examples/people -m pedestrian
@@ -51,6 +51,16 @@ NEWEST_PYTHON ?= python3.14
 install-check: $(VENV)/.has-dev | $(UV)
 	UV="$(abspath $(UV))" OLDEST_PYTHON="$(OLDEST_PYTHON)" NEWEST_PYTHON="$(NEWEST_PYTHON)" \
 	$(BIN)/python -m pytest -v tests/system/install/check.py
+
+# Builds the CPU images and a bento's, and serves from each. Buildah needs root and mmdebstrap, and
+# builds on a stand-in base. With ENGINE=docker, the base comes from Docker Hub.
+ENGINE ?= buildah
+image-check: $(VENV)/.has-dev
+	ENGINE="$(ENGINE)" $(BIN)/python -m pytest -v -rA tests/system/image/check.py
+
+# Emulates a Cortex-A76 and a Cortex-A72. It needs mmdebstrap, qemu-user and the network.
+arm-check: $(VENV)/.has-dev
+	$(BIN)/python -m pytest -v -rA tests/system/arm/check.py
 
 .venv-uv/bin/uv: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --target .venv-uv 'uv>=0.14'
