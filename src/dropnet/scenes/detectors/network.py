@@ -1,36 +1,16 @@
 """What the detection networks share: their input, their session, and non-maximum suppression."""
 
-from functools import cache
 from typing import Any, Protocol, cast
 
 import cv2
 import numpy as np
 import onnxruntime
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
 from dropnet.arrays import Floats, Pixels
 from dropnet.images.boxes import Box, Detections
+from dropnet.runners.onnx_outline import outline
 
 LARGEST_STRIDE = 32
-# The part of onnx.proto that states shapes. Protobuf keeps the other fields as they are, so the
-# onnx package, which takes half a second to import, is not needed.
-_SCHEMA = """
-name: "onnx_shapes.proto"
-message_type { name: "Dim" field { name: "dim_param" number: 2 type: TYPE_STRING } }
-message_type {
-  name: "Shape" field { name: "dim" number: 1 type_name: ".Dim" label: LABEL_REPEATED }
-}
-message_type { name: "Tensor" field { name: "shape" number: 2 type_name: ".Shape" } }
-message_type { name: "Type" field { name: "tensor_type" number: 1 type_name: ".Tensor" } }
-message_type { name: "Value" field { name: "type" number: 2 type_name: ".Type" } }
-message_type {
-  name: "Graph"
-  field { name: "input" number: 11 type_name: ".Value" label: LABEL_REPEATED }
-  field { name: "output" number: 12 type_name: ".Value" label: LABEL_REPEATED }
-  field { name: "value_info" number: 13 type_name: ".Value" label: LABEL_REPEATED }
-}
-message_type { name: "Model" field { name: "graph" number: 7 type_name: ".Graph" } }
-"""
 
 
 class Network(Protocol):
@@ -44,7 +24,7 @@ class Network(Protocol):
 
 def with_free_size(graph: bytes) -> bytes:
     """Lets a fully convolutional graph take any height and width, so that it skips padding."""
-    model = _model_type().FromString(graph)
+    model = outline(graph)
     sides = model.graph.input[0].type.tensor_type.shape.dim[2:]
     for side, name in zip(sides, ("height", "width"), strict=True):
         side.Clear()
@@ -100,10 +80,3 @@ def suppressed(found: Detections, most_overlap: float) -> Detections:
     rectangles = np.hstack([found.xyxy[:, :2], found.xyxy[:, 2:] - found.xyxy[:, :2]])
     kept = cv2.dnn.NMSBoxes(rectangles.tolist(), found.confidence.tolist(), 0, most_overlap)
     return found.take(list(kept))
-
-
-@cache
-def _model_type() -> Any:
-    pool: Any = descriptor_pool.DescriptorPool()
-    pool.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Model"))
