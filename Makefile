@@ -33,7 +33,7 @@ gpu-check:
 
 # Holds our calls and configs to NVIDIA's own packages. They exist for Linux, up to Python 3.12.
 bindings-check: $(BINDINGS)/.complete
-	$(BIN)/python -m pytest tests/runners/test_bindings.py tests/export/nvidia/test_triton.py
+	$(BIN)/python -m pytest tests/runners/test_bindings.py tests/export/nvidia/test_triton*.py
 	PYTHONPATH=$(BINDINGS)/cuda-12 $(BIN)/python -m pytest tests/runners/test_bindings.py -k cuda
 
 $(BINDINGS)/.complete: FETCH = $(BIN)/python -m pip install --quiet --no-deps --upgrade --target
@@ -43,6 +43,7 @@ $(BINDINGS)/.complete: Makefile | $(VENV)/.has-dev
 	$(FETCH) $(BINDINGS)/tensorrt-11 'tensorrt-cu12-bindings==11.*'
 	$(FETCH) $(BINDINGS)/cuda-12 'cuda-bindings==12.*'
 	$(FETCH) $(BINDINGS)/triton tritonclient
+	$(FETCH) $(BINDINGS)/pytriton 'nvidia-pytriton==0.7.*' 'numpy<2'
 	@touch $@
 
 # Installs the core and each extra as a user would. It needs the package index and both Pythons.
