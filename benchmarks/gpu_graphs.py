@@ -12,20 +12,24 @@ from pathlib import Path
 from dropnet.cli.console import log
 from dropnet.export.tensorrt.gate import Gate
 from dropnet.export.tensorrt.graphs import derive_graph, on_cpu
-from dropnet.export.tensorrt.views import crop_views
+from dropnet.export.tensorrt.views import VIEWS, crop_views
 from dropnet.model_folder import ModelFolder
 from dropnet.runners.engine_cache import PRECISIONS
+from dropnet.scoring.parity import BATCH_SIZES
 
 
 def main(name: str, *folders: str) -> bool:
     model = ModelFolder.open(name)
     size = model.spec.input_size
-    gates = [Gate(model, crop_views([], size))]
-    gates += [Gate(model, crop_views([Path(folder)], size, 2000)) for folder in folders]
+    # A large model has no INT8 form, and a core scores only a few of its crops a second.
+    own, others = (64, 64) if model.lacks_tower else (VIEWS, 2000)
+    precisions, sizes = (["fp16"], [7]) if model.lacks_tower else (PRECISIONS, BATCH_SIZES)
+    gates = [Gate(model, crop_views([], size, own))]
+    gates += [Gate(model, crop_views([Path(folder)], size, others)) for folder in folders]
     passed = True
-    for precision in PRECISIONS:
+    for precision in precisions:
         runner = on_cpu(derive_graph(model, precision, gates[0], log), precision)
-        results = [gate.check(runner, precision) for gate in gates]
+        results = [gate.check(runner, precision, sizes) for gate in gates]
         passed &= all(parity.passed for parity in results)
         cells = [model.name, precision, *(parity.summary() for parity in results)]
         print(f"| {' | '.join(cells)} |", flush=True)
