@@ -21,7 +21,7 @@ from dropnet.scoring.parity import BATCH_SIZES
 def main(name: str, *folders: str) -> bool:
     model = ModelFolder.open(name)
     size = model.spec.input_size
-    # A large model has no INT8 form, and a core scores only a few of its crops a second.
+    # A large model has no INT8 engine, and a core scores only a few of its crops a second.
     own, others = (64, 64) if model.lacks_tower else (VIEWS, 2000)
     precisions, sizes = (["fp16"], [7]) if model.lacks_tower else (PRECISIONS, BATCH_SIZES)
     gates = [Gate(model, crop_views([], size, own))]
