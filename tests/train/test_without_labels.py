@@ -27,6 +27,10 @@ def test_a_model_teaches_from_unlabelled_crops_and_passes_on_its_terms(
     train = ["train", figures.with_name("recipe.toml"), "--teacher", teacher, "--unlabelled", crops]
     done = dropnet(*train, "--out", tmp_path / "run")
     assert done.returncode == 0 and "empty.jpg is left out" in done.stderr, done.stderr
+    [outputs] = map(np.load, (tmp_path / "run/teacher").glob("*.npz"))
+    tagger, first = Tagger(teacher), [crops / "0.png"]
+    np.testing.assert_allclose(outputs["features"][:1], tagger.embed(first), atol=0.01, rtol=0.01)
+    assert outputs["scores"][0].tolist() == pytest.approx([*tagger.tag(first)[0].scores.values()])
     assert "already trained" in dropnet(*train, "--out", tmp_path / "run").stderr
     assert dropnet("export", tmp_path / "run", "--out", tmp_path / "student").returncode == 0
 

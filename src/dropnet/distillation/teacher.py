@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -53,13 +54,15 @@ class Teacher:
     @classmethod
     def of_model(cls, model: ModelFolder, attributes: Sequence[str]) -> "Teacher":
         """The model teaches these attributes through its graph, which may have more heads."""
-        runner = open_runner(model, "cpu", "fp32")
+        runner = open_runner(model, "cpu", "auto" if model.spec.is_large else "fp32")
         columns = [model.spec.attributes.index(name) for name in attributes]
         may_be_unknown = torch.from_numpy(np.isin(columns, model.spec.mask().columns))
 
         def predict(pixels: Tensor) -> Outputs:
-            crops = pixels.round().byte().permute(0, 2, 3, 1).cpu().numpy()
-            scores = torch.from_numpy(runner(np.ascontiguousarray(crops))[:, columns])
+            crops = pixels.round().byte().permute(0, 2, 3, 1).contiguous().cpu()
+            batches = [batch.numpy() for batch in torch.split(crops, runner.batch_size)]
+            with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+                scores = torch.from_numpy(np.vstack([*threads.map(runner, batches)])[:, columns])
             scores[may_be_unknown & (scores == 0)] = torch.nan
             return Outputs(scores.to(pixels.device).logit(LEAST_SCORE), pixels[:, :0, 0, 0])
 
@@ -72,6 +75,17 @@ class SoftTargets(NamedTuple):
     centres: Tensor  # [K]: the log odds of the teacher's mean probabilities
     logits: Tensor  # [V, K], less the centres, so that rare attributes count too. NaN: unknown
     features: Tensor  # [V, F], standardised
+
+    @classmethod
+    def of(
+        cls, views: Views, columns: Sequence[int], logits: Tensor, features: Tensor
+    ) -> "SoftTargets":
+        """From a teacher's outputs. The features are standardised in place."""
+        centres = logits.sigmoid().nanmean(0).nan_to_num(0.5).logit(2e-3)
+        sample = features[:_STATISTICS_VIEWS].float()
+        mean = sample.mean(0)
+        features.sub_(mean).div_((sample - mean).square().mean(0).sqrt().clamp(min=1e-3))
+        return cls(views, torch.tensor(columns), centres, logits - centres, features)
 
     def save(self, path: Path) -> None:
         path.parent.mkdir(exist_ok=True)
@@ -100,9 +114,7 @@ def label_views(
     views = framed(rows[:count], recipe.augmentation, teacher.size, pictures)
     views = edited(views, rows[count:], settings)
 
-    wanted = {*teacher.attributes} - {*settings.without}
-    columns = [at for at, name in enumerate(outputs) if name in wanted]
-    theirs = torch.tensor([teacher.attributes.index(outputs[at]) for at in columns], device=device)
+    columns, theirs = taught_columns(teacher.attributes, outputs, settings)
     # Allocated whole: small tensors between each batch's large ones would fragment the heap.
     logits, features = torch.empty(count, len(columns), device=device), torch.empty(0)
     task = progress.add_task("Labelling", total=count)
@@ -114,12 +126,15 @@ def label_views(
         logits[some], features[some] = taught.logits[:, theirs], taught.features
         progress.advance(task, len(taught.logits))
     progress.remove_task(task)
+    return SoftTargets.of(views, columns, logits, features)
 
-    centres = logits.sigmoid().nanmean(0).nan_to_num(0.5).logit(2e-3)
-    sample = features[:_STATISTICS_VIEWS].float()
-    mean = sample.mean(0)
-    features.sub_(mean).div_((sample - mean).square().mean(0).sqrt().clamp(min=1e-3))
-    return SoftTargets(views, torch.tensor(columns), centres, logits - centres, features)
+
+def taught_columns(
+    attributes: Sequence[str], outputs: Sequence[str], settings: Distillation
+) -> tuple[list[int], list[int]]:
+    """Which of the student's `outputs` are taught, and their places in the teacher's outputs."""
+    columns = [at for at, name in enumerate(outputs) if name in {*attributes} - {*settings.without}]
+    return columns, [attributes.index(outputs[at]) for at in columns]
 
 
 def edited(views: Views, partners: Tensor, settings: Distillation) -> Views:

@@ -21,6 +21,7 @@ from dropnet.runs.assembly import assemble, new_network
 from dropnet.runs.finish import finish
 from dropnet.runs.inputs import Inputs, decode, teaching_model
 from dropnet.runs.plan import differences, plan, with_descriptions
+from dropnet.runs.pseudo_labels import stored_targets
 from dropnet.runs.resume_migration import migrate_unfinished, plan_like
 from dropnet.runs.run_folder import CHECKPOINT_FILE, RUN_FILE, SCRATCH_FOLDER, TEACHER_FOLDER, Run
 from dropnet.runs.weights import read_network
@@ -102,7 +103,11 @@ class Trainer:
 
     def _teacher(self, run: Run, inputs: Inputs, folder: Path) -> Teacher | None:
         """Opens the teacher, unless its targets are stored. One in the recipe is trained first."""
-        if not run.recipe.has_teacher or run_folder.targets_file(folder, "distillation").exists():
+        file = run_folder.targets_file(folder, "distillation")
+        with self.group.main_first():
+            if not file.exists() and (targets := stored_targets(run, inputs, folder)):
+                targets.save(file)
+        if not run.recipe.has_teacher or file.exists():
             return None
         if model := teaching_model(run.recipe):
             return Teacher.of_model(model, model.spec.attributes)
