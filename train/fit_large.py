@@ -9,9 +9,8 @@ model as it ships, without the tower. docs/models.md has the method.
 import argparse
 from pathlib import Path
 
-import numpy as np
 from large import samples
-from large.features import Tower
+from large.features import Tower, adapter_in
 from large.folder import write_folder
 from large.head import fit_head
 
@@ -28,8 +27,7 @@ def make(prepared: Path, out: Path, adapter_file: Path) -> None:
     recipe = read_recipe(Path(__file__).with_name("pedestrian-large.toml"))
     names = (*recipe.attributes, CROP_ATTRIBUTE)
     vocabulary = vocabulary_of(names, samples.groups(prepared))
-    stored = np.load(adapter_file).items()
-    adapter = {key: values for key, values in stored if "." in key or key == "pos_embed"}
+    adapter = adapter_in(adapter_file)
     tower = Tower(recipe, adapter, len(names), out.with_name("features.sqlite"))
 
     parts = [samples.sample(prepared, vocabulary, validation=held) for held in (False, True)]

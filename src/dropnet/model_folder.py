@@ -73,12 +73,11 @@ class ModelFolder:
                 f"The model {self.name} has no {precision} file that passed parity. "
                 f"It has: {', '.join(self.precisions)}."
             )
-        file = next(file for name, file in self.spec.files.items() if name == precision)
         if not self.lacks_tower:
-            return self.read(file)
+            return self.read(next(f for name, f in self.spec.files.items() if name == precision))
         from dropnet.model.tower import built_graph  # Here, since few models need it.
 
-        return built_graph(self.path, file, self.model_hash)
+        return built_graph(self.path, self.spec.files, precision, self.model_hash)
 
     def weights(self) -> "Weights":
         """The PyTorch weights to fine-tune from, checked against their hash."""

@@ -109,6 +109,24 @@ def test_a_wrong_int8_graph_is_left_out(tiny_run, tmp_path, monkeypatch, capsys)
         Tagger(tmp_path, precision="int8")
 
 
+def largest_weight(folder):
+    tensors = map(numpy_helper.to_array, onnx.load(folder / "model.int8.onnx").graph.initializer)
+    return max(np.abs(each).max() for each in tensors if each.dtype == np.int8 and each.size)
+
+
+def test_weights_have_7_bits_unless_only_8_pass(tiny_run, tiny_model, tmp_path, monkeypatch):
+    assert largest_weight(tiny_model) == 64
+    real = job.with_rounded_weights
+
+    def wrong_in_7_bits(model, crops, bits):
+        rounded = real(model, crops, bits)
+        return swap_channels(rounded) if bits == 7 else rounded
+
+    monkeypatch.setattr(job, "with_rounded_weights", wrong_in_7_bits)
+    assert job.export_run(tiny_run, tmp_path, print).parity["int8"].passed
+    assert largest_weight(tmp_path) == 127
+
+
 def test_a_folder_with_files_is_not_overwritten(tiny_run, tmp_path):
     (tmp_path / "README.md").write_text("mine")
     with pytest.raises(DropnetError, match="not an empty folder"):

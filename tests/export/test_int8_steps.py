@@ -64,14 +64,15 @@ def test_a_small_shortcut_does_not_keep_a_sum_uneven(model):
     assert unevenness(equalised(model, smooth_crops(0))) < 1.5 < 5 < unevenness(model)
 
 
-def test_rounded_weights_lie_on_the_grid_and_beat_nearest_rounding(model):
-    expected, rounded = values(model, "out"), with_rounded_weights(model, smooth_crops(0))
+@pytest.mark.parametrize(("bits", "most"), [(7, 64), (8, 127)])
+def test_rounded_weights_lie_on_the_grid_and_beat_nearest_rounding(model, bits, most):
+    expected, rounded = values(model, "out"), with_rounded_weights(model, smooth_crops(0), bits)
     for name in ("w0", "w1", "w2", "w3", "w4"):
         weights = GraphIndex(model).get(name)
-        steps = np.abs(weights).max(axis=(1, 2, 3), keepdims=True) / 127
+        steps = np.abs(weights).max(axis=(1, 2, 3), keepdims=True) / most
         levels = GraphIndex(rounded).get(name) / steps
         np.testing.assert_allclose(levels, levels.round(), atol=1e-3)
-        np.testing.assert_allclose(np.abs(levels).max(axis=(1, 2, 3)), 127, atol=1e-3)
+        np.testing.assert_allclose(np.abs(levels).max(axis=(1, 2, 3)), most, atol=1e-3)
         GraphIndex(model).set(name, (weights / steps).round() * steps)
     ours, nearest = (np.abs(values(m, "out") - expected).mean() for m in (rounded, model))
     assert ours < nearest / 2

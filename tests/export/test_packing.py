@@ -50,7 +50,8 @@ def crops(count, width):
 
 def in_int8(model, width):
     ranges = activation_ranges(model, quantised_tensors(model), crops(256, width))
-    return quantise(model, {name: (2 * low, 2 * high) for name, (low, high) in ranges.items()})
+    wide = {name: (2 * low, 2 * high) for name, (low, high) in ranges.items()}
+    return quantise(model, wide, bits=8)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from onnx import numpy_helper
 from support import DROPNET, FIXED_MODEL, PEOPLE, changed, dropnet
 
 from dropnet.cluster.driver import _files_of
+from dropnet.export.model_files import GRAPH_FILES
 from dropnet.files import sha256
 from dropnet.model import shipped_files, tower
 from dropnet.model.shipped_files import PARTS_FILE
@@ -66,17 +67,22 @@ def made(tmp_path_factory):
     for tensor, values in ((first, weights[first.name] + change), (second, adapter[second.name])):
         tensor.CopyFrom(numpy_helper.from_array(values.astype(np.float32), tensor.name))
     weights[third.name] = weights[third.name].T.copy()
+    weights["matrix"] = matrix = rng.normal(size=(24, 40)).astype(np.float32)
     safetensors.numpy.save_file(
         {f"visual.trunk.{k}": v for k, v in weights.items()}, root / "tower"
     )
 
-    graph, whole = model.SerializeToString(), root / "whole"
+    graphs, whole = {"fp32": model.SerializeToString()}, root / "whole"
+    model.graph.initializer.extend(map(numpy_helper.from_array, tower.in_7_bits(matrix.T), "ws"))
+    graphs["int8"] = model.SerializeToString()
     whole.mkdir()
     shutil.copy(FIXED_MODEL / "spec.json", whole)
-    changed(whole, files={"fp32": {"name": "model.onnx", "sha256": sha256(graph)}}, weights=None)
-    parts = tower.without_tower(graph, root / "tower", adapter, weights)
+    files = {k: {"name": GRAPH_FILES[k], "sha256": sha256(graph)} for k, graph in graphs.items()}
+    changed(whole, files=files, weights=None)
+    parts = tower.without_tower(graphs, root / "tower", adapter, weights)
     (shutil.copytree(whole, root / "tiny-large") / PARTS_FILE).write_bytes(parts)
-    (whole / "model.onnx").write_bytes(graph)
+    for precision, graph in graphs.items():
+        (whole / GRAPH_FILES[precision]).write_bytes(graph)
     return root
 
 
@@ -113,10 +119,13 @@ def built_folder():
 
 
 def test_the_tower_does_not_ship(made):
-    cut = len((made / "whole/model.onnx").read_bytes()) - len(
-        np.load(made / "tiny-large" / PARTS_FILE)["graph"]
-    )
-    assert cut == sum(each.nbytes for each in safetensors.numpy.load_file(made / "tower").values())
+    parts = np.load(made / "tiny-large" / PARTS_FILE)
+    tensors = safetensors.numpy.load_file(made / "tower")
+    outputs, inputs = tensors.pop("visual.trunk.matrix").shape
+    kernels = sum(each.nbytes for each in tensors.values())
+    for precision, cut in {"fp32": kernels, "int8": kernels + outputs * (inputs + 4)}.items():
+        whole = (made / "whole" / GRAPH_FILES[precision]).read_bytes()
+        assert len(whole) - len(parts[f"{precision}_graph"]) == cut
 
 
 def test_the_first_use_builds_an_ordinary_folder_without_pytorch(made, hub, monkeypatch):
@@ -137,7 +146,7 @@ def test_the_first_use_builds_an_ordinary_folder_without_pytorch(made, hub, monk
 
 def test_a_damaged_cache_is_built_again_without_a_download(made, hub):
     first = tag(made / "tiny-large")
-    (built_folder() / "model.onnx").write_bytes(b"damaged")
+    (built_folder() / "model.int8.onnx").write_bytes(b"damaged")
     hub.requests.clear()
     assert tag(made / "tiny-large").stdout == first.stdout != "" and not hub.requests
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from rich.progress import track
+from safetensors import safe_open
 from timm.layers import resample_abs_pos_embed
 from torch import Tensor, nn
 from torch.nn import functional
@@ -16,7 +17,7 @@ from dropnet.arrays import Crops, Floats
 from dropnet.files import sha256
 from dropnet.images import load_crop
 from dropnet.labelling.prompts import BANDS, Part
-from dropnet.model.tower import Tensors, adapted, download_tower
+from dropnet.model.tower import PREFIX, Tensors, adapted, download_tower
 from dropnet.train.network import DropNet, as_pixels, mixed_precision
 from dropnet.train.recipe import Recipe
 
@@ -51,8 +52,7 @@ class Tower:
         self.recipe, self.adapter, self.cache = recipe, adapter, cache
         self.network, file = DropNet(recipe, outputs).eval(), download_tower()
         own = self.network.backbone
-        self.names = [name for name in own.state_dict() if not name.startswith("head.")]
-        weights = {name: torch.tensor(adapted(file, adapter, name)) for name in self.names}
+        weights = {name: torch.tensor(adapted(file, adapter, name)) for name in tensor_names(file)}
         own.load_state_dict(weights, strict=False)
         if parts:
             own.attn_pool = BandPooling(own.attn_pool, own.patch_embed.grid_size, parts)
@@ -74,6 +74,17 @@ class Tower:
                 with store:
                     store.executemany("INSERT OR REPLACE INTO features VALUES (?, ?)", rows.items())
         return np.stack([np.frombuffer(known[key], np.float32) for key in keys])
+
+
+def adapter_in(parts: Path) -> Tensors:
+    """The adapter within a shipped model's file of parts."""
+    return {key: each for key, each in np.load(parts).items() if "." in key or key == "pos_embed"}
+
+
+def tensor_names(tower: Path) -> list[str]:
+    with safe_open(tower, "np") as file:
+        keys = file.keys()
+    return [key.removeprefix(PREFIX) for key in keys if key.startswith(PREFIX)]
 
 
 def resized_positions(recipe: Recipe) -> Tensors:

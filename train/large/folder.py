@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from large.features import Tower, load_crops
+from large.features import Tower, load_crops, tensor_names
 from large.samples import Sample
 
 from dropnet.data.fingerprints import fingerprints
@@ -76,7 +76,8 @@ def write_folder(
     seen = SeenCrops(np.union1d(np.array(seen_before, np.uint32), fingerprints(training.paths)))
     card = partial(model_card, out.name, recipe.about, found, method)
     spec = write_model(out, spec, checked, None, seen, card)
-    shipped = without_tower(checked.graphs["fp32"], download_tower(), tower.adapter, tower.names)
+    file = download_tower()
+    shipped = without_tower(checked.graphs, file, tower.adapter, tensor_names(file))
     write_atomically(out / PARTS_FILE, shipped)
     write_atomically(out / spec.fingerprints.name, seen.to_bytes())
     (out / GRAPH_FILES["fp32"]).unlink()

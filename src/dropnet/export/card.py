@@ -12,9 +12,9 @@ MEASURED_HEADING = "## Measured on test sets"  # Its part holds for these weight
 
 _CAUTION = "The scores describe appearance. They are no ground for decisions about a person."
 _WITHOUT_VNNI = (
-    "In your own ONNX Runtime session on an x86 CPU without VNNI, the INT8 file gives wrong scores "
-    'unless you call `options.add_session_config_entry("session.x64quantprecision", "1")`. '
-    "dropnet does that by itself, and `model.onnx` needs nothing."
+    "To run the INT8 file in your own ONNX Runtime session, call "
+    '`options.add_session_config_entry("session.x64quantprecision", "1")`. Without it, 8-bit '
+    "weights give wrong scores on an x86 CPU without VNNI. It makes no difference to 7-bit ones."
 )
 _LOSS_TITLES = {
     "drop": "the drop loss",
@@ -52,11 +52,7 @@ def model_card(
         "## Files",
         f"Each takes `uint8 [N, {size.height}, {size.width}, 3]` RGB crops, and returns "
         f"`[N, {len(spec.attributes)}]` probabilities in the order of the table below.",
-        markdown_table(
-            ["File", "Parity"],
-            [[f"`{file.name}`", spec.parity[key].summary()] for key, file in spec.files.items()],
-        ),
-        "int8" in spec.files and _WITHOUT_VNNI,
+        files_table(spec),
         spec.weights and f"`{spec.weights.name}` holds the weights for `dropnet train --from`.",
         "## Attributes",
         f"{method} Each metric is under its own threshold set. {VERDICT_RULE} A dash marks an "
@@ -77,6 +73,12 @@ def model_card(
             markdown_table(["Attribute", "Target"], aims),
         ]
     return "\n\n".join(text for text in sections if isinstance(text, str) and text) + "\n"
+
+
+def files_table(spec: ModelSpec) -> str:
+    rows = [[f"`{file.name}`", spec.parity[key].summary()] for key, file in spec.files.items()]
+    table = markdown_table(["File", "Parity"], rows)
+    return f"{table}\n\n{_WITHOUT_VNNI}" if "int8" in spec.files else table
 
 
 def about_in(folder: Path) -> str:

@@ -19,6 +19,7 @@ from dropnet.runners.onnx_runtime import CpuRunner
 from dropnet.scoring.parity import Reference, check_decisions, check_scores
 
 FP32_CROPS = 512
+LARGE_INT8_CROPS = 256  # A large model would take an hour over a small model's sample.
 
 
 @dataclass

@@ -64,7 +64,11 @@ def export_run(
     crops = samples.validation_crops[:FP32_CROPS]
     pytorch = Reference("PyTorch", crops, calibration.scores(network.predict(crops)))
     checked.add_fp32(model.SerializeToString(), pytorch)
-    ranges = _add_int8(checked, model, samples, rules, mirror=recipe.augmentation.mirror)
+    if ranges := activation_ranges(model, quantised_tensors(model), samples.training_crops):
+        sample = parity_sample(samples, mirror=recipe.augmentation.mirror)
+        add_int8(checked, model, ranges, samples.training_crops, sample, rules)
+    else:
+        log("INT8 is left out: the network has no convolutions.")
 
     scores, people = checked.scores(samples.validation_crops), samples.validation_people
     labels = visible_labels(
@@ -128,23 +132,23 @@ def spec_of(
     )
 
 
-def _add_int8(
+def add_int8(
     checked: CheckedGraphs,
     model: onnx.ModelProto,
-    samples: Samples,
+    ranges: Ranges,
+    training_crops: Crops,
+    validation: tuple[Crops, Labels],
     rules: Mapping[str, DecisionRule],
-    *,
-    mirror: bool,
-) -> Ranges:
-    """Quantises on the training crops, checks on the validation crops, and returns the ranges."""
-    ranges = activation_ranges(model, quantised_tensors(model), samples.training_crops)
-    if not ranges:
-        checked.log("INT8 is left out: the network has no convolutions.")
-        return ranges
-    checked.log("Quantising to INT8.")
-    int8 = quantise(with_rounded_weights(model, samples.training_crops), ranges)
-    checked.add_int8(int8.SerializeToString(), *parity_sample(samples, mirror=mirror), rules)
-    return ranges
+) -> None:
+    """Takes 7-bit weights if they pass parity, and else 8-bit ones.
+
+    Without VNNI, x86's fast kernels add pairs of products in 16 bits, which 8-bit weights overflow.
+    """
+    for bits in (7, 8):
+        if "int8" not in checked.graphs:
+            checked.log("Quantising to INT8." if bits == 7 else "Trying again with 8-bit weights.")
+            int8 = quantise(with_rounded_weights(model, training_crops, bits), ranges, bits)
+            checked.add_int8(int8.SerializeToString(), *validation, rules)
 
 
 def parity_sample(samples: Samples, *, mirror: bool) -> tuple[Crops, Labels]:

@@ -1,8 +1,8 @@
 """A large model ships without SigLIP 2's image tower, which its first use downloads.
 
-In place of model.onnx, its folder holds `PARTS_FILE`: that graph's bytes with the tower's tensors
-cut out, where each belongs, and perhaps an adapter (LoRA). Putting them back gives the same bytes
-on every machine, so the shipped spec holds the graph's hash, as any other does.
+In place of its graphs, its folder holds `PARTS_FILE`: their bytes with the tower's tensors cut out,
+where each belongs, and perhaps an adapter (LoRA). Putting them back gives the same bytes on every
+machine, so the shipped spec holds the graphs' hashes, as any other does.
 """
 
 import hashlib
@@ -10,7 +10,7 @@ import io
 import json
 import logging
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -27,7 +27,7 @@ from dropnet.model.spec import ModelFile
 REPOSITORY = "timm/ViT-B-16-SigLIP2"
 REVISION = "eee10eff6dd8cabae2d7f379d4e8cfcd352030aa"
 TOWER_FILE = "open_clip_model.safetensors"
-_PREFIX = "visual.trunk."  # The file holds the text tower too.
+PREFIX = "visual.trunk."  # The file holds the text tower too.
 
 Tensors = Mapping[str, NDArray[Any]]
 
@@ -52,7 +52,7 @@ def adapted(tower: Path, adapter: Tensors, name: str) -> NDArray[np.float32]:
         from safetensors import safe_open
 
     with safe_open(tower, "np") as file:
-        values: NDArray[np.float32] = file.get_tensor(_PREFIX + name)
+        values: NDArray[np.float32] = file.get_tensor(PREFIX + name)
     if f"{name}.up" not in adapter:
         return values
     up, down, rows, columns = (
@@ -62,47 +62,69 @@ def adapted(tower: Path, adapter: Tensors, name: str) -> NDArray[np.float32]:
     return values + (up @ down * rows[:, None] * columns).reshape(values.shape)
 
 
-def without_tower(graph: bytes, tower: Path, adapter: Tensors, names: Iterable[str]) -> bytes:
-    """Makes `PARTS_FILE`, by cutting out each named tensor that the graph holds."""
-    cuts = {}
+def in_7_bits(matrix: NDArray[np.float32]) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
+    """The integers of a matrix [inputs, outputs], and each output's scale."""
+    scales = np.abs(matrix).max(axis=0).clip(min=np.finfo(np.float32).tiny) / np.float32(64)
+    return np.rint(matrix / scales).astype(np.int8), scales
+
+
+# The forms in which a graph may hold one of the tower's tensors.
+_FORMS: tuple[Callable[[NDArray[np.float32]], NDArray[Any]], ...] = (
+    lambda values: values,
+    lambda values: values.T,
+    lambda values: in_7_bits(values.T)[0],
+    lambda values: in_7_bits(values.T)[1],
+)
+
+
+def without_tower(
+    graphs: Mapping[str, bytes], tower: Path, adapter: Tensors, names: Iterable[str]
+) -> bytes:
+    """Makes `PARTS_FILE`, by cutting each named tensor out of the graph of each precision."""
+    cuts: dict[str, dict[int, tuple[str, int, int]]] = {precision: {} for precision in graphs}
     for name in names:
         values = adapted(tower, adapter, name)
-        for transposed in (False, True):
-            if (at := graph.find((values.T if transposed else values).tobytes())) >= 0:
-                cuts[at] = name, transposed, at + values.nbytes
-    kept, gaps, end = bytearray(), [], 0
-    for at, (name, transposed, next_end) in sorted(cuts.items()):
-        kept += graph[end:at]
-        gaps.append((len(kept), name, transposed))
-        end = next_end
-    arrays: dict[str, Any] = {
-        "graph": np.frombuffer(kept + graph[end:], np.uint8),
-        "gaps": json.dumps(gaps),
-        "tower_sha256": _sha256_of(tower),
-    }
-    arrays.update(adapter)
-    np.savez_compressed(content := io.BytesIO(), **arrays)
-    return content.getvalue()
+        for form, formed in enumerate(_FORMS if values.ndim == 2 else _FORMS[:2]):
+            content = formed(values).tobytes()
+            for precision, graph in graphs.items():
+                if (at := graph.find(content)) >= 0:
+                    cuts[precision][at] = name, form, at + len(content)
+    arrays: dict[str, Any] = {"tower_sha256": _sha256_of(tower), **adapter}
+    for precision, graph in graphs.items():
+        kept, gaps, end = bytearray(), [], 0
+        for at, (name, form, next_end) in sorted(cuts[precision].items()):
+            kept += graph[end:at]
+            gaps.append((len(kept), name, form))
+            end = next_end
+        arrays[f"{precision}_graph"] = np.frombuffer(kept + graph[end:], np.uint8)
+        arrays[f"{precision}_gaps"] = json.dumps(gaps)
+    np.savez_compressed(parts := io.BytesIO(), **arrays)
+    return parts.getvalue()
 
 
-def built_graph(shipped: Path, file: ModelFile, model_hash: str) -> bytes:
+def built_graph(
+    shipped: Path, files: Mapping[Any, ModelFile], precision: str, model_hash: str
+) -> bytes:
     """The graph from the cache. Where it is missing or damaged there, the folder is built first."""
     built = cache_folder() / "models" / model_hash[:16] / shipped.resolve().name
-    if (graph := _if_sound(built, file)) is not None:
+    if (graph := _if_sound(built, files[precision])) is not None:
         return graph
     from filelock import FileLock  # Here, since it imports asyncio.
 
     writable_cache(str(built.relative_to(cache_folder())))
     with FileLock(built.parent / "lock"):
-        if (graph := _if_sound(built, file)) is not None:  # Another process has built it.
+        if (graph := _if_sound(built, files[precision])) is not None:  # Another process built it.
             return graph
-        graph = _joined(shipped / PARTS_FILE, file)
+        graphs = _joined(shipped / PARTS_FILE, files)
         for other in shipped.iterdir():
-            if other.is_file() and other.name not in (PARTS_FILE, file.name):
+            if other.is_file() and other.name != PARTS_FILE:
                 write_atomically(built / other.name, other.read_bytes())
-        write_atomically(built / file.name, graph)  # It comes last, and so vouches for the rest.
+        for each in sorted(
+            graphs, key=precision.__eq__
+        ):  # The last vouches for the rest.
+            write_atomically(built / files[each].name, graphs[each])
     logging.getLogger("dropnet").warning("Built the model folder %s", built)
-    return graph
+    return graphs[precision]
 
 
 def _if_sound(folder: Path, file: ModelFile) -> bytes | None:
@@ -110,11 +132,12 @@ def _if_sound(folder: Path, file: ModelFile) -> bytes | None:
     return graph if path.is_file() and sha256(graph := path.read_bytes()) == file.sha256 else None
 
 
-def _joined(path: Path, file: ModelFile) -> bytes:
+def _joined(path: Path, files: Mapping[str, ModelFile]) -> dict[str, bytes]:
     damaged = DropnetError(f"{path} is damaged or was replaced. Install or copy the model again.")
     try:
         parts = dict(np.load(io.BytesIO(path.read_bytes())))
-        kept, gaps, expected = parts["graph"], json.loads(str(parts["gaps"])), parts["tower_sha256"]
+        expected = parts["tower_sha256"]
+        cut = {key: (parts[f"{key}_graph"], json.loads(str(parts[f"{key}_gaps"]))) for key in files}
     except (BadZipFile, EOFError, KeyError, ValueError, zlib.error) as error:
         raise damaged from error
     if _sha256_of(tower := download_tower()) != expected:
@@ -122,15 +145,18 @@ def _joined(path: Path, file: ModelFile) -> bytes:
             f"{tower.resolve()} is not the tower that this model was made for. Delete it, and it "
             "is downloaded again."
         )
-    joined, end = io.BytesIO(), 0
-    for at, name, transposed in gaps:
-        values = adapted(tower, parts, name)
-        joined.writelines([kept[end:at].tobytes(), (values.T if transposed else values).tobytes()])
-        end = at
-    joined.write(kept[end:].tobytes())
-    if sha256(graph := joined.getvalue()) != file.sha256:
-        raise damaged
-    return graph
+    graphs = {}
+    for precision, (kept, gaps) in cut.items():
+        joined, end = io.BytesIO(), 0
+        for at, name, form in gaps:
+            values = _FORMS[form](adapted(tower, parts, name))
+            joined.writelines([kept[end:at].tobytes(), values.tobytes()])
+            end = at
+        joined.write(kept[end:].tobytes())
+        graphs[precision] = joined.getvalue()
+        if sha256(graphs[precision]) != files[precision].sha256:
+            raise damaged
+    return graphs
 
 
 def _sha256_of(path: Path) -> str:

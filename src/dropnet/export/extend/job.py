@@ -17,7 +17,13 @@ from dropnet.data.split import split_units
 from dropnet.errors import DropnetError
 from dropnet.export import adapting
 from dropnet.export.card import about_in, model_card
-from dropnet.export.checks import FP32_CROPS, CheckedGraphs, augmented_sample, visible_labels
+from dropnet.export.checks import (
+    FP32_CROPS,
+    LARGE_INT8_CROPS,
+    CheckedGraphs,
+    augmented_sample,
+    visible_labels,
+)
 from dropnet.export.extend.graph import Features
 from dropnet.export.extend.priors import parse_priors, resampled_rows, shifted
 from dropnet.export.graph_mask import unmasked_graph
@@ -178,7 +184,7 @@ def _fit(
     """
     rows = np.arange(len(crops))
     if "int8" in model.precisions:
-        again = np.sort(np.random.default_rng(0).permutation(rows)[:_INT8_CROPS])
+        again = np.sort(np.random.default_rng(0).permutation(rows)[: _int8_crops(model)])
         features.extract(unmasked_graph(model, "int8"), crops[again], blocks)
         rows = np.concatenate([rows, again])
     folds = fold_numbers(split_units(labelled))
@@ -206,6 +212,10 @@ def _thresholds(
     return thresholds
 
 
+def _int8_crops(model: ModelFolder) -> int:
+    return LARGE_INT8_CROPS if model.spec.is_large else _INT8_CROPS
+
+
 def _add_int8(
     checked: CheckedGraphs,
     model: ModelFolder,
@@ -217,7 +227,7 @@ def _add_int8(
 
     The labels fitted the heads, so they cannot judge them. A limit on each score stands in.
     """
-    sample, _ = augmented_sample(crops, _INT8_CROPS)
+    sample, _ = augmented_sample(crops, _int8_crops(model))
     expected, first = checked.scores(sample), len(model.spec.attributes)
     expected[:, :first] = score_in_batches(CpuRunner(model.graph("int8"), "int8"), sample)
     earlier, share = model.spec.parity["int8"], first / expected.shape[1]

@@ -61,8 +61,8 @@ def _least_error(counts: Floats, low: float, high: float) -> tuple[float, float]
     return float(lows[best, 0]), float(highs[best, 0])
 
 
-def quantise(model: onnx.ModelProto, ranges: Ranges) -> onnx.ModelProto:
-    """Weights per channel as int8, and activations over `ranges` as uint8."""
+def quantise(model: onnx.ModelProto, ranges: Ranges, bits: int) -> onnx.ModelProto:
+    """Weights per channel as int8 of 7 or 8 bits, and activations over `ranges` as uint8."""
     model = with_one_pixel_scale(model)
     stem = Stem.of(model)
     add_pre_process_metadata(model)
@@ -79,6 +79,7 @@ def quantise(model: onnx.ModelProto, ranges: Ranges) -> onnx.ModelProto:
             op_types_to_quantize=list(_QUANTISED_OPS),
             nodes_to_quantize=[node.name for node in quantised_nodes(model)],
             per_channel=True,
+            reduce_range=bits == 7,
             activation_type=quantization.QuantType.QUInt8,
             extra_options={"TensorQuantOverrides": overrides},
         )

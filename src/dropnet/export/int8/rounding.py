@@ -1,4 +1,4 @@
-"""Rounds convolution weights to 8 bits so that the errors cancel on real crops.
+"""Rounds convolution weights to integers so that the errors cancel on real crops.
 
 Neighbouring inputs are correlated, so the error from rounding one weight can be made up by those
 not yet rounded (GPTQ, Frantar et al. 2023). What is left of the mean error goes into the bias
@@ -13,14 +13,14 @@ from dropnet.arrays import Crops, Floats
 from dropnet.export.graph_edit import GraphIndex, node_settings, tensor_values
 from dropnet.export.int8.packing import with_one_pixel_scale
 
-_LEVELS = 127
+_LEVELS = {7: 64, 8: 127}  # The largest integer that ONNX Runtime's quantiser gives, by bits.
 _DAMPING = 0.01
 _MOST_PATCHES = 4096  # of each batch
 _BLOCK = 64
 
 
-def with_rounded_weights(model: onnx.ModelProto, crops: Crops) -> onnx.ModelProto:
-    """A copy whose weights are still floats, and lie on their channel's 8-bit grid."""
+def with_rounded_weights(model: onnx.ModelProto, crops: Crops, bits: int) -> onnx.ModelProto:
+    """A copy whose weights are still floats, and lie on their channel's integer grid."""
     model = with_one_pixel_scale(model)
     index = GraphIndex(model)
     layers = list(filter(index.owns_weights, model.graph.node))
@@ -32,7 +32,7 @@ def with_rounded_weights(model: onnx.ModelProto, crops: Crops) -> onnx.ModelProt
     for layer, shape, moment in zip(layers, shapes, moments, strict=True):
         mean, covariance = moment.mean_and_covariance()
         weights = index.get(layer.input[1]).reshape(len(mean), -1, mean.shape[1])
-        rounded = _round(weights, covariance)
+        rounded = _round(weights, covariance, _LEVELS[bits])
         drift = _mean_error(weights - rounded, mean)
         index.set(layer.input[1], rounded.reshape(shape))
         index.set(layer.input[2], index.get(layer.input[2]) + drift)
@@ -74,13 +74,13 @@ def _patches(values: Floats, layer: onnx.NodeProto, shape: tuple[int, ...]) -> F
     return patches.reshape(len(places), -1, np.prod(shape[1:])).transpose(1, 0, 2)
 
 
-def _round(weights: Floats, covariance: Floats) -> Floats:
+def _round(weights: Floats, covariance: Floats, most: int) -> Floats:
     """weights: [groups, outputs, inputs]. covariance: [groups, inputs, inputs]."""
     inputs = weights.shape[2]
-    scales = np.abs(weights).max(axis=2, keepdims=True).clip(min=1e-30) / _LEVELS
+    scales = np.abs(weights).max(axis=2, keepdims=True).clip(min=1e-30) / most
     levels = (weights / scales).astype(np.float64)
     # The largest weight stays where it is, so that the quantiser finds the same grid.
-    pinned = np.where(np.abs(levels) > _LEVELS - 1e-3, levels.round(), np.nan)
+    pinned = np.where(np.abs(levels) > most - 1e-3, levels.round(), np.nan)
     damping = _DAMPING * np.trace(covariance, axis1=1, axis2=2) / inputs + 1e-9
     inverse = np.linalg.inv(covariance + damping[:, None, None] * np.eye(inputs))
     factor = np.linalg.cholesky(inverse).transpose(0, 2, 1)
@@ -90,7 +90,7 @@ def _round(weights: Floats, covariance: Floats) -> Floats:
         levels[:, :, block] -= errors[:, :, :start] @ factor[:, :start, block]
         for i in range(inputs)[block]:
             wanted = levels[:, :, i] - (errors[:, :, start:i] @ factor[:, start:i, i, None])[..., 0]
-            nearest = wanted.round().clip(-_LEVELS, _LEVELS)
+            nearest = wanted.round().clip(-most, most)
             levels[:, :, i] = np.where(np.isnan(pinned[:, :, i]), nearest, pinned[:, :, i])
             errors[:, :, i] = (wanted - levels[:, :, i]) / factor[:, i, i, None]
     rounded: Floats = levels * scales

@@ -14,7 +14,13 @@ from dropnet.data.split import split_units
 from dropnet.errors import DropnetError
 from dropnet.export import adapting
 from dropnet.export.card import about_in, model_card
-from dropnet.export.checks import FP32_CROPS, CheckedGraphs, augmented_sample, visible_labels
+from dropnet.export.checks import (
+    FP32_CROPS,
+    LARGE_INT8_CROPS,
+    CheckedGraphs,
+    augmented_sample,
+    visible_labels,
+)
 from dropnet.export.graph_edit import graph_logits, recalibrated
 from dropnet.export.graph_mask import unmasked_graph
 from dropnet.export.model_files import write_model
@@ -72,7 +78,7 @@ def calibrate_model(
     checked = CheckedGraphs(log, old.mask())
     checked.add_fp32(recalibrated(fp32, fit.calibration), reference)
     if "int8" in model.precisions:
-        sample, rows = augmented_sample(crops, _INT8_CROPS)
+        sample, rows = augmented_sample(crops, LARGE_INT8_CROPS if old.is_large else _INT8_CROPS)
         log(f"Checking INT8 on {len(sample):,} crops and augmented copies.")
         int8 = recalibrated(unmasked_graph(model, "int8"), fit.calibration)
         checked.add_int8(int8, sample, labels[rows], fit.rules)
