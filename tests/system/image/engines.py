@@ -42,8 +42,9 @@ class Buildah:
         assert os.geteuid() == 0, (
             "Buildah's check needs root. Or run: make image-check ENGINE=docker"
         )
+        # With no driver named, it takes overlay where that works, and else the slower vfs.
         (settings := folder / "storage.conf").write_text(
-            f'[storage]\ndriver = "vfs"\ngraphroot = "{folder}/store"\nrunroot = "{folder}/run"\n'
+            f'[storage]\ngraphroot = "{folder}/store"\nrunroot = "{folder}/run"\n'
         )
         os.environ.update(
             CONTAINERS_STORAGE_CONF=str(settings),
