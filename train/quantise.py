@@ -35,7 +35,7 @@ from dropnet.model_folder import SPEC_FILE, ModelFolder
 from dropnet.runs.run_folder import Samples
 from dropnet.scoring.parity import Reference
 
-TRAINING_CROPS, VALIDATION_CROPS, LARGE_VALIDATION_CROPS = 2048, 4096, 1024
+TRAINING_CROPS, VALIDATION_CROPS, LARGE_VALIDATION_CROPS = 2048, 8192, 1024
 CROPS_PER_NEGATIVE = 16
 
 

@@ -73,7 +73,7 @@ def made(tmp_path_factory):
     )
 
     graphs, whole = {"fp32": model.SerializeToString()}, root / "whole"
-    model.graph.initializer.extend(map(numpy_helper.from_array, tower.in_7_bits(matrix.T), "ws"))
+    model.graph.initializer.extend(map(numpy_helper.from_array, tower.in_8_bits(matrix.T), "ws"))
     graphs["int8"] = model.SerializeToString()
     whole.mkdir()
     shutil.copy(FIXED_MODEL / "spec.json", whole)

@@ -1,7 +1,8 @@
 """The INT8 graph of the tower, whose matrix products take nine tenths of its time.
 
 A few tokens hold values a hundred times the others', so one scale for a whole tensor would ruin the
-rest. Each token gets its own scale as it runs, which needs no calibration crops.
+rest. Each token gets its own scale as it runs, which needs no calibration crops. The weights keep
+8 bits, since 7 fail parity.
 """
 
 import numpy as np
@@ -12,7 +13,7 @@ from onnxruntime.transformers.fusion_fastgelu import FusionFastGelu
 from onnxruntime.transformers.onnx_model import OnnxModel
 
 from dropnet.export.graph_edit import GraphIndex, tidy
-from dropnet.model.tower import in_7_bits
+from dropnet.model.tower import in_8_bits
 
 ZERO, ZERO_AFTER_GELU = 128, 32  # GELU is hardly ever negative.
 LAST_NORM = "backbone.norm.weight"  # The pooling after it is cheap, and sensitive.
@@ -55,7 +56,7 @@ def _replace(
     below = add("Div", add("ReduceMin", tokens, channels), constant(np.float32(-zero)))
     scale = add("Max", above, below, constant(np.float32(1e-12)))
     levels = add("QuantizeLinear", add("Div", tokens, scale), one, zero_point)
-    weights, scales = map(constant, in_7_bits(matrix))
+    weights, scales = map(constant, in_8_bits(matrix))
     operands = levels, weights, one, scales, zero_point
     product.input[:] = add("MatMulIntegerToFloat", *operands, domain="com.microsoft"), scale
     product.op_type = "Mul"

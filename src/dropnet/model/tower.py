@@ -62,9 +62,9 @@ def adapted(tower: Path, adapter: Tensors, name: str) -> NDArray[np.float32]:
     return values + (up @ down * rows[:, None] * columns).reshape(values.shape)
 
 
-def in_7_bits(matrix: NDArray[np.float32]) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
+def in_8_bits(matrix: NDArray[np.float32]) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
     """The integers of a matrix [inputs, outputs], and each output's scale."""
-    scales = np.abs(matrix).max(axis=0).clip(min=np.finfo(np.float32).tiny) / np.float32(64)
+    scales = np.abs(matrix).max(axis=0).clip(min=np.finfo(np.float32).tiny) / np.float32(127)
     return np.rint(matrix / scales).astype(np.int8), scales
 
 
@@ -72,8 +72,8 @@ def in_7_bits(matrix: NDArray[np.float32]) -> tuple[NDArray[np.int8], NDArray[np
 _FORMS: tuple[Callable[[NDArray[np.float32]], NDArray[Any]], ...] = (
     lambda values: values,
     lambda values: values.T,
-    lambda values: in_7_bits(values.T)[0],
-    lambda values: in_7_bits(values.T)[1],
+    lambda values: in_8_bits(values.T)[0],
+    lambda values: in_8_bits(values.T)[1],
 )
 
 
