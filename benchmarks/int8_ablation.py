@@ -26,21 +26,13 @@ from dropnet.runs.run_folder import read_run, read_samples
 from dropnet.runs.weights import read_network
 from dropnet.scoring.parity import Reference, check_decisions
 
-BITS = 7
-
-
-def nearest(weights, _, most):
-    scales = np.abs(weights).max(axis=2, keepdims=True).clip(min=1e-30) / most
-    return (weights / scales).round() * scales
-
-
 # Each step's function, and what stands in for it when the step is left out.
 STEPS = {
     "channel scaling": (equalise, "_rescale", lambda *_: None),
     "channel centring": (equalise, "_shift", lambda *_: None),
     "shortcut scales": (equalise, "_with_shortcut_scales", deepcopy),
     "MSE ranges": (quantise, "_least_error", lambda _, low, high: (low, high)),
-    "GPTQ": (rounding, "_round", nearest),
+    "GPTQ": (rounding, "_round", lambda levels, *_: levels.round()),
     "bias correction": (rounding, "_mean_error", lambda *_: 0),
 }
 
@@ -61,7 +53,7 @@ def main(folder, count=1024):
         model = staged(equalise, left_out)
         if module is quantise:
             return quantise.activation_ranges(model, quantise.quantised_tensors(model), training)
-        return rounding.with_rounded_weights(model, training, BITS)
+        return rounding.with_rounded_weights(model, training)
 
     def staged(module, left_out):
         return stage(module, tuple(s for s in left_out if STEPS[s][0] in (equalise, module)))
@@ -70,7 +62,7 @@ def main(folder, count=1024):
         with ExitStack() as patches:
             for step in left_out:
                 patches.enter_context(patch.object(*STEPS[step]))
-            int8 = quantise.quantise(staged(rounding, left_out), staged(quantise, left_out), BITS)
+            int8 = quantise.quantise(*staged(rounding, left_out), staged(quantise, left_out))
         scores = score_in_batches(CpuRunner(int8.SerializeToString(), "int8"), crops)
         parity = check_decisions(scores.__getitem__, reference, rules, [64])
         return [

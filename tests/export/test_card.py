@@ -53,7 +53,6 @@ def test_export_takes_marks_settings_and_licences_from_the_run(tiny_run, tmp_pat
         assert CpuRunner(ModelFolder.open(model).graph(precision), precision)(grey)[0, 0] == 0
     assert "| too few labels | subjective, unreliable |\n| green_bottom |" in card
     assert "backbone's pretrained weights is apache-2.0" in card
-    assert '"session.x64quantprecision", "1"' in card
     assert "red_top subjective, unreliable" in info(model) and "opinions" in info(model)
 
 

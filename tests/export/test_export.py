@@ -14,6 +14,7 @@ from support import ROOT, figure
 from dropnet import DropnetError, Tagger, cli
 from dropnet.export import job
 from dropnet.export.graph_edit import GraphIndex
+from dropnet.runners.saturation import can_saturate
 from dropnet.runs.run_folder import read_samples
 
 
@@ -97,8 +98,8 @@ def test_a_wrong_fp32_graph_writes_nothing(tiny_run, tmp_path, monkeypatch, caps
 
 
 def test_a_wrong_int8_graph_is_left_out(tiny_run, tmp_path, monkeypatch, capsys):
-    real = job.with_rounded_weights
-    monkeypatch.setattr(job, "with_rounded_weights", lambda *given: swap_channels(real(*given)))
+    real = job.quantise
+    monkeypatch.setattr(job, "quantise", lambda model, *rest: real(swap_channels(model), *rest))
     monkeypatch.chdir(tmp_path)
     assert export_status(tiny_run, ".", monkeypatch) == 0
     assert Path("spec.json").is_file()
@@ -109,22 +110,9 @@ def test_a_wrong_int8_graph_is_left_out(tiny_run, tmp_path, monkeypatch, capsys)
         Tagger(tmp_path, precision="int8")
 
 
-def largest_weight(folder):
-    tensors = map(numpy_helper.to_array, onnx.load(folder / "model.int8.onnx").graph.initializer)
-    return max(np.abs(each).max() for each in tensors if each.dtype == np.int8 and each.size)
-
-
-def test_weights_have_7_bits_unless_only_8_pass(tiny_run, tiny_model, tmp_path, monkeypatch):
-    assert largest_weight(tiny_model) == 64
-    real = job.with_rounded_weights
-
-    def wrong_in_7_bits(model, crops, bits):
-        rounded = real(model, crops, bits)
-        return swap_channels(rounded) if bits == 7 else rounded
-
-    monkeypatch.setattr(job, "with_rounded_weights", wrong_in_7_bits)
-    assert job.export_run(tiny_run, tmp_path, print).parity["int8"].passed
-    assert largest_weight(tmp_path) == 127
+def test_the_int8_file_suits_every_cpus_fast_kernels(tiny_model):
+    assert not can_saturate((tiny_model / "model.int8.onnx").read_bytes())
+    assert "VNNI" not in (tiny_model / "README.md").read_text("utf-8")
 
 
 def test_a_folder_with_files_is_not_overwritten(tiny_run, tmp_path):

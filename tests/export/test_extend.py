@@ -309,3 +309,7 @@ def test_the_guides_commands_run(folder, tmp_path, monkeypatch):
         done = CliRunner().invoke(app, words, catch_exceptions=False)
         assert done.exit_code == 0, (command, done.output)
     assert Tagger("with-vests").model.spec.groups["helmet"] == ("helmet_red", "helmet_white")
+
+
+def test_the_card_warns_of_weights_from_an_older_folder_that_can_saturate(extended):
+    assert '"session.x64quantprecision", "1"' in (extended / "README.md").read_text("utf-8")

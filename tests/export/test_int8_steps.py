@@ -6,6 +6,7 @@ from onnx import numpy_helper
 from dropnet.export.graph_edit import GraphIndex, tensor_values
 from dropnet.export.int8.equalise import equalised
 from dropnet.export.int8.rounding import with_rounded_weights
+from dropnet.runners.saturation import pair_sums
 
 GRAPH = """
 <ir_version: 9, opset_import: ["": 18]>
@@ -64,15 +65,13 @@ def test_a_small_shortcut_does_not_keep_a_sum_uneven(model):
     assert unevenness(equalised(model, smooth_crops(0))) < 1.5 < 5 < unevenness(model)
 
 
-@pytest.mark.parametrize(("bits", "most"), [(7, 64), (8, 127)])
-def test_rounded_weights_lie_on_the_grid_and_beat_nearest_rounding(model, bits, most):
-    expected, rounded = values(model, "out"), with_rounded_weights(model, smooth_crops(0), bits)
+def test_rounded_weights_lie_on_the_grid_and_beat_nearest_rounding(model):
+    expected, (rounded, scales) = values(model, "out"), with_rounded_weights(model, smooth_crops(0))
     for name in ("w0", "w1", "w2", "w3", "w4"):
-        weights = GraphIndex(model).get(name)
-        steps = np.abs(weights).max(axis=(1, 2, 3), keepdims=True) / most
+        weights, steps = GraphIndex(model).get(name), scales[name].reshape(-1, 1, 1, 1)
         levels = GraphIndex(rounded).get(name) / steps
         np.testing.assert_allclose(levels, levels.round(), atol=1e-3)
-        np.testing.assert_allclose(np.abs(levels).max(axis=(1, 2, 3)), most, atol=1e-3)
+        assert 60 < np.abs(levels).max() < 127.5 and pair_sums(levels.round()).max() <= 128
         GraphIndex(model).set(name, (weights / steps).round() * steps)
     ours, nearest = (np.abs(values(m, "out") - expected).mean() for m in (rounded, model))
     assert ours < nearest / 2

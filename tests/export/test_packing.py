@@ -51,7 +51,7 @@ def crops(count, width):
 def in_int8(model, width):
     ranges = activation_ranges(model, quantised_tensors(model), crops(256, width))
     wide = {name: (2 * low, 2 * high) for name, (low, high) in ranges.items()}
-    return quantise(model, wide, bits=8)
+    return quantise(model, {}, wide)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,7 @@
 """The INT8 graph of the tower, whose matrix products take nine tenths of its time.
 
 A few tokens hold values a hundred times the others', so one scale for a whole tensor would ruin the
-rest. Each token gets its own scale as it runs, which needs no calibration crops. The weights keep
-8 bits, since 7 fail parity.
+rest. Each token gets its own scale as it runs, which needs no calibration crops.
 """
 
 import numpy as np

@@ -11,10 +11,10 @@ CARD_FILE = "README.md"
 MEASURED_HEADING = "## Measured on test sets"  # Its part holds for these weights alone.
 
 _CAUTION = "The scores describe appearance. They are no ground for decisions about a person."
-_WITHOUT_VNNI = (
-    "To run the INT8 file in your own ONNX Runtime session, call "
-    '`options.add_session_config_entry("session.x64quantprecision", "1")`. Without it, 8-bit '
-    "weights give wrong scores on an x86 CPU without VNNI. It makes no difference to 7-bit ones."
+WITHOUT_VNNI = (
+    "In your own ONNX Runtime session on an x86 CPU without VNNI, the INT8 file gives wrong scores "
+    'unless you call `options.add_session_config_entry("session.x64quantprecision", "1")`. '
+    "dropnet does that by itself, and `model.onnx` needs nothing."
 )
 _LOSS_TITLES = {
     "drop": "the drop loss",
@@ -77,8 +77,7 @@ def model_card(
 
 def files_table(spec: ModelSpec) -> str:
     rows = [[f"`{file.name}`", spec.parity[key].summary()] for key, file in spec.files.items()]
-    table = markdown_table(["File", "Parity"], rows)
-    return f"{table}\n\n{_WITHOUT_VNNI}" if "int8" in spec.files else table
+    return markdown_table(["File", "Parity"], rows)
 
 
 def about_in(folder: Path) -> str:

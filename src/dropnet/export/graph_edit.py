@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import helper, numpy_helper
 
 from dropnet.arrays import Floats, Rows
 from dropnet.errors import DropnetError
-from dropnet.runners.onnx_runtime import session_options
+from dropnet.runners.onnx_runtime import open_session
 from dropnet.scoring.calibration import Calibration
 
 Ranges = dict[str, tuple[float, float]]  # The lowest and highest 8-bit value, by tensor.
@@ -119,9 +118,7 @@ def tensor_values(
     probed = copy.deepcopy(model)
     outputs = {output.name for output in probed.graph.output}
     probed.graph.output.extend(onnx.ValueInfoProto(name=n) for n in names if n not in outputs)
-    session = onnxruntime.InferenceSession(
-        probed.SerializeToString(), session_options(), providers=["CPUExecutionProvider"]
-    )
+    session = open_session(probed.SerializeToString())
     for start in range(0, len(crops), batch_size):
         feed = {model.graph.input[0].name: crops[start : start + batch_size]}
         yield dict(zip(names, session.run(list(names), feed), strict=True))

@@ -140,15 +140,9 @@ def add_int8(
     validation: tuple[Crops, Labels],
     rules: Mapping[str, DecisionRule],
 ) -> None:
-    """Takes 7-bit weights if they pass parity, and else 8-bit ones.
-
-    Without VNNI, x86's fast kernels add pairs of products in 16 bits, which 8-bit weights overflow.
-    """
-    for bits in (7, 8):
-        if "int8" not in checked.graphs:
-            checked.log("Quantising to INT8." if bits == 7 else "Trying again with 8-bit weights.")
-            int8 = quantise(with_rounded_weights(model, training_crops, bits), ranges, bits)
-            checked.add_int8(int8.SerializeToString(), *validation, rules)
+    checked.log("Quantising to INT8.")
+    int8 = quantise(*with_rounded_weights(model, training_crops), ranges)
+    checked.add_int8(int8.SerializeToString(), *validation, rules)
 
 
 def parity_sample(samples: Samples, *, mirror: bool) -> tuple[Crops, Labels]:

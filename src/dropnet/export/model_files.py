@@ -6,13 +6,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from dropnet.export.card import CARD_FILE
+from dropnet.export.card import CARD_FILE, WITHOUT_VNNI
 from dropnet.export.checks import CheckedGraphs
 from dropnet.export.new_folder import write_new_folder
 from dropnet.files import sha256
 from dropnet.model.spec import FORMAT_VERSION, ModelFile, ModelSpec, document_bytes
 from dropnet.model.weights import Weights
 from dropnet.model_folder import SPEC_FILE
+from dropnet.runners.saturation import can_saturate
 from dropnet.scoring.seen_crops import SeenCrops
 
 GRAPH_FILES = {"fp32": "model.onnx", "int8": "model.int8.onnx"}
@@ -50,6 +51,9 @@ def write_model(
         classifier_layers=weights.classifier_layers if weights else (),
         fingerprints=seen.keep(checked.log) if seen else spec.fingerprints,
     )
-    files |= {CARD_FILE: card(spec).encode(), SPEC_FILE: document_bytes(spec)}
+    text = card(spec)
+    if "int8" in checked.graphs and can_saturate(checked.graphs["int8"]):  # From an older folder.
+        text += f"\n{WITHOUT_VNNI}\n"
+    files |= {CARD_FILE: text.encode(), SPEC_FILE: document_bytes(spec)}
     write_new_folder(out, files)
     return spec

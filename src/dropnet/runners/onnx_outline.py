@@ -30,7 +30,14 @@ message_type {
   field { name: "op_type" number: 4 type: TYPE_STRING }
 }
 message_type {
+  name: "Initializer"
+  field { name: "dims" number: 1 type: TYPE_INT64 label: LABEL_REPEATED }
+  field { name: "data_type" number: 2 type: TYPE_INT32 }
+  field { name: "raw_data" number: 9 type: TYPE_BYTES }
+}
+message_type {
   name: "Graph"
+  field { name: "initializer" number: 5 type_name: ".Initializer" label: LABEL_REPEATED }
   field { name: "node" number: 1 type_name: ".Node" label: LABEL_REPEATED }
   field { name: "input" number: 11 type_name: ".Value" label: LABEL_REPEATED }
   field { name: "output" number: 12 type_name: ".Value" label: LABEL_REPEATED }

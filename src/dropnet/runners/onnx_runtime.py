@@ -28,9 +28,9 @@ _CUDA_OPTIONS = {
 }
 
 
-def session_options() -> Any:
+def session_options(*, may_saturate: bool = True) -> Any:
     options = _one_thread()
-    if fast_int8_saturates():
+    if may_saturate and fast_int8_saturates():
         options.add_session_config_entry("session.x64quantprecision", "1")  # Exact, but slower.
     return options
 
@@ -55,7 +55,7 @@ def _one_thread() -> Any:
     return options
 
 
-def open_session(graph: bytes | Path, device: str = "cpu") -> Any:
+def open_session(graph: bytes | Path, device: str = "cpu", *, may_saturate: bool = True) -> Any:
     """An `InferenceSession` on a Tagger's device.
 
     Under `tensorrt`, it is on the same GPU if onnxruntime-gpu is installed, and else on the CPU.
@@ -63,7 +63,8 @@ def open_session(graph: bytes | Path, device: str = "cpu") -> Any:
     kind, _, ordinal = device.partition(":")
     has_cuda = _CUDA in onnxruntime.get_available_providers()
     if kind == "cpu" or (kind == "tensorrt" and not has_cuda):
-        return onnxruntime.InferenceSession(graph, session_options(), providers=[_CPU])
+        options = session_options(may_saturate=may_saturate)
+        return onnxruntime.InferenceSession(graph, options, providers=[_CPU])
     if not has_cuda:
         raise DropnetError(_why_no_gpu_build())
     provider = _CUDA, {**_CUDA_OPTIONS, "device_id": ordinal or "0"}
@@ -96,12 +97,15 @@ def _load_cuda_libraries() -> None:
 class _Session:
     """Runs a model's graph. With `features`, the classifier's input follows each row's scores."""
 
-    def __init__(self, graph: bytes, device: str, features: bool) -> None:
+    def __init__(
+        self, graph: bytes, device: str, features: bool, *, may_saturate: bool = True
+    ) -> None:
         if features:
             from dropnet.runners.features import with_features  # Here, since protobuf is slow.
 
             graph = with_features(graph)
-        self._session, self._features = open_session(graph, device), features
+        self._session = open_session(graph, device, may_saturate=may_saturate)
+        self._features = features
         self._input = self._session.get_inputs()[0].name
 
     def __call__(self, crops: Crops) -> Scores:
@@ -118,7 +122,12 @@ class CpuRunner(_Session):
     def __init__(self, graph: bytes, precision: str, *, features: bool = False) -> None:
         self.precision = precision
         try:
-            super().__init__(graph, "cpu", features)
+            may_saturate = True
+            if precision == "int8" and fast_int8_saturates():
+                from dropnet.runners.saturation import can_saturate  # Here, since protobuf is slow.
+
+                may_saturate = can_saturate(graph)
+            super().__init__(graph, "cpu", features, may_saturate=may_saturate)
         except DropnetError:
             raise
         except Exception as error:  # ONNX Runtime's errors share no base class.

@@ -1,7 +1,7 @@
 """The INT8 graph, in the Q/DQ form that ONNX Runtime runs fastest on a CPU."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -61,15 +61,19 @@ def _least_error(counts: Floats, low: float, high: float) -> tuple[float, float]
     return float(lows[best, 0]), float(highs[best, 0])
 
 
-def quantise(model: onnx.ModelProto, ranges: Ranges, bits: int) -> onnx.ModelProto:
-    """Weights per channel as int8 of 7 or 8 bits, and activations over `ranges` as uint8."""
+def quantise(
+    model: onnx.ModelProto, scales: Mapping[str, Floats], ranges: Ranges
+) -> onnx.ModelProto:
+    """Weights as int8 with these `scales` for their channels, and activations as uint8."""
     model = with_one_pixel_scale(model)
     stem = Stem.of(model)
     add_pre_process_metadata(model)
-    overrides = {
+    overrides: dict[str, list[dict[str, Any]]] = {
         name: [{"rmin": np.float32(low), "rmax": np.float32(high)}]
         for name, (low, high) in (ranges | pixel_range(model)).items()
     }
+    for name, own in scales.items():
+        overrides[name] = [{"axis": 0, "scale": np.array(s), "zero_point": np.int8(0)} for s in own]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "int8.onnx")
         quantization.quantize_static(
@@ -79,7 +83,6 @@ def quantise(model: onnx.ModelProto, ranges: Ranges, bits: int) -> onnx.ModelPro
             op_types_to_quantize=list(_QUANTISED_OPS),
             nodes_to_quantize=[node.name for node in quantised_nodes(model)],
             per_channel=True,
-            reduce_range=bits == 7,
             activation_type=quantization.QuantType.QUInt8,
             extra_options={"TensorQuantOverrides": overrides},
         )

@@ -2,8 +2,10 @@
 
 Neighbouring inputs are correlated, so the error from rounding one weight can be made up by those
 not yet rounded (GPTQ, Frantar et al. 2023). What is left of the mean error goes into the bias
-(bias correction).
+(bias correction). Pairs of weights are kept so small that no CPU's fast kernels saturate.
 """
+
+from typing import Any
 
 import numpy as np
 import onnx
@@ -12,15 +14,18 @@ from numpy.lib.stride_tricks import sliding_window_view
 from dropnet.arrays import Crops, Floats
 from dropnet.export.graph_edit import GraphIndex, node_settings, tensor_values
 from dropnet.export.int8.packing import with_one_pixel_scale
+from dropnet.runners.saturation import MOST_OF_A_PAIR, pair_sums
 
-_LEVELS = {7: 64, 8: 127}  # The largest integer that ONNX Runtime's quantiser gives, by bits.
+_LEVELS = 127
 _DAMPING = 0.01
 _MOST_PATCHES = 4096  # of each batch
 _BLOCK = 64
 
 
-def with_rounded_weights(model: onnx.ModelProto, crops: Crops, bits: int) -> onnx.ModelProto:
-    """A copy whose weights are still floats, and lie on their channel's integer grid."""
+def with_rounded_weights(
+    model: onnx.ModelProto, crops: Crops
+) -> tuple[onnx.ModelProto, dict[str, Floats]]:
+    """A copy whose weights are still floats and lie on an 8-bit grid, and each kernel's scales."""
     model = with_one_pixel_scale(model)
     index = GraphIndex(model)
     layers = list(filter(index.owns_weights, model.graph.node))
@@ -29,14 +34,19 @@ def with_rounded_weights(model: onnx.ModelProto, crops: Crops, bits: int) -> onn
     for batch in tensor_values(model, list({layer.input[0] for layer in layers}), crops):
         for layer, shape, moment in zip(layers, shapes, moments, strict=True):
             moment.add(_patches(batch[layer.input[0]], layer, shape))
+    scales = {}
     for layer, shape, moment in zip(layers, shapes, moments, strict=True):
         mean, covariance = moment.mean_and_covariance()
-        weights = index.get(layer.input[1]).reshape(len(mean), -1, mean.shape[1])
-        rounded = _round(weights, covariance, _LEVELS[bits])
+        kernel = index.get(layer.input[1])
+        peaks = np.abs(kernel).max(axis=(1, 2, 3)).clip(min=1e-30)
+        own = np.maximum(peaks / _LEVELS, pair_sums(kernel) / MOST_OF_A_PAIR)
+        scales[layer.input[1]], steps = own, own.reshape(len(mean), -1, 1)
+        weights = kernel.reshape(len(mean), -1, mean.shape[1])
+        rounded = _round(weights / steps, covariance, shape) * steps
         drift = _mean_error(weights - rounded, mean)
         index.set(layer.input[1], rounded.reshape(shape))
         index.set(layer.input[2], index.get(layer.input[2]) + drift)
-    return model
+    return model, scales
 
 
 def _mean_error(errors: Floats, mean: Floats) -> Floats:
@@ -74,13 +84,9 @@ def _patches(values: Floats, layer: onnx.NodeProto, shape: tuple[int, ...]) -> F
     return patches.reshape(len(places), -1, np.prod(shape[1:])).transpose(1, 0, 2)
 
 
-def _round(weights: Floats, covariance: Floats, most: int) -> Floats:
-    """weights: [groups, outputs, inputs]. covariance: [groups, inputs, inputs]."""
-    inputs = weights.shape[2]
-    scales = np.abs(weights).max(axis=2, keepdims=True).clip(min=1e-30) / most
-    levels = (weights / scales).astype(np.float64)
-    # The largest weight stays where it is, so that the quantiser finds the same grid.
-    pinned = np.where(np.abs(levels) > most - 1e-3, levels.round(), np.nan)
+def _round(wanted: Floats, covariance: Floats, shape: tuple[int, ...]) -> Floats:
+    """wanted: [groups, outputs, inputs]. covariance: [groups, inputs, inputs]."""
+    inputs, levels = wanted.shape[2], wanted.astype(np.float64)
     damping = _DAMPING * np.trace(covariance, axis1=1, axis2=2) / inputs + 1e-9
     inverse = np.linalg.inv(covariance + damping[:, None, None] * np.eye(inputs))
     factor = np.linalg.cholesky(inverse).transpose(0, 2, 1)
@@ -89,9 +95,19 @@ def _round(weights: Floats, covariance: Floats, most: int) -> Floats:
         block = slice(start, start + _BLOCK)
         levels[:, :, block] -= errors[:, :, :start] @ factor[:, :start, block]
         for i in range(inputs)[block]:
-            wanted = levels[:, :, i] - (errors[:, :, start:i] @ factor[:, start:i, i, None])[..., 0]
-            nearest = wanted.round().clip(-most, most)
-            levels[:, :, i] = np.where(np.isnan(pinned[:, :, i]), nearest, pinned[:, :, i])
-            errors[:, :, i] = (wanted - levels[:, :, i]) / factor[:, i, i, None]
-    rounded: Floats = levels * scales
+            best = levels[:, :, i] - (errors[:, :, start:i] @ factor[:, start:i, i, None])[..., 0]
+            levels[:, :, i] = best.round().clip(*_limits(levels, i, shape))
+            errors[:, :, i] = (best - levels[:, :, i]) / factor[:, i, i, None]
+    rounded: Floats = levels
     return rounded
+
+
+def _limits(levels: Floats, at: int, shape: tuple[int, ...]) -> tuple[Any, Any]:
+    """The least and the most that a weight of such a kernel may be, beside those before it."""
+    _, channels, height, width = shape
+    if channels > 1 and channels % 2:
+        return -MOST_OF_A_PAIR // 2, MOST_OF_A_PAIR // 2
+    is_second = at // (height * width) % 2
+    partner = levels[:, :, at - height * width] if is_second else 0
+    least, most = -MOST_OF_A_PAIR - partner, MOST_OF_A_PAIR - partner
+    return np.maximum(least, -_LEVELS), np.minimum(most, _LEVELS)
