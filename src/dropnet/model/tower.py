@@ -63,8 +63,12 @@ def adapted(tower: Path, adapter: Tensors, name: str) -> NDArray[np.float32]:
 
 
 def in_8_bits(matrix: NDArray[np.float32]) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
-    """The integers of a matrix [inputs, outputs], and each output's scale."""
-    scales = np.abs(matrix).max(axis=0).clip(min=np.finfo(np.float32).tiny) / np.float32(127)
+    """The integers of a matrix [inputs, outputs], and each output's scale.
+
+    The sum of each pair of inputs fits too, so that no CPU's fast kernels saturate.
+    """
+    peaks = np.abs(np.vstack([matrix, matrix[::2] + matrix[1::2]])).max(axis=0)
+    scales = peaks.clip(min=np.finfo(np.float32).tiny) / np.float32(127)
     return np.rint(matrix / scales).astype(np.int8), scales
 
 
@@ -119,9 +123,7 @@ def built_graph(
         for other in shipped.iterdir():
             if other.is_file() and other.name != PARTS_FILE:
                 write_atomically(built / other.name, other.read_bytes())
-        for each in sorted(
-            graphs, key=precision.__eq__
-        ):  # The last vouches for the rest.
+        for each in sorted(graphs, key=precision.__eq__):  # The last vouches for the rest.
             write_atomically(built / files[each].name, graphs[each])
     logging.getLogger("dropnet").warning("Built the model folder %s", built)
     return graphs[precision]
