@@ -42,14 +42,20 @@ def with_int8(
     model = copy.deepcopy(model)
     index = GraphIndex(model)
     chosen = [node for node in model.graph.node if node.name in layers]
-    if rounded is not None:
-        _take_parameters(index, chosen, rounded)
+    if rounded is None:
+        scales = {layer.name: _scales(index.get(layer.input[1])) for layer in chosen}
+    else:
+        scales = _take_parameters(index, chosen, rounded)
     added: list[onnx.NodeProto] = []
+    for layer in chosen:
+        name, own = layer.input[1], scales[layer.name]
+        index.set(name, ((index.get(name).T / own).round() * _in_fp16(own)).T)
     for tensor in dict.fromkeys(node.input[0] for node in chosen):
         consumers = [node for node in index.consumers[tensor] if node.name in layers]
         added += _quantise_activation(model.graph, index, tensor, consumers, ranges[tensor])
     for layer in chosen:
-        added += _quantise_weights(model.graph, index, layer)
+        name, layer.input[1] = layer.input[1], f"{layer.input[1]}.rounded"
+        added += _q_and_dq(model.graph, name, layer.input[1], _in_fp16(scales[layer.name]), axis=0)
     model.graph.node.extend(added)
     tidy(model)
     next(opset for opset in model.opset_import if not opset.domain).version = _OPSET
@@ -58,12 +64,16 @@ def with_int8(
 
 def _take_parameters(
     index: GraphIndex, layers: Sequence[onnx.NodeProto], rounded: onnx.ModelProto
-) -> None:
+) -> dict[str, Floats]:
+    """Also returns the scales of each layer's weights, since any others would round them again."""
     source, twins = GraphIndex(rounded), {node.name: node for node in rounded.graph.node}
+    found: dict[str, Floats] = {}
     for layer in layers:
         for ours, theirs in zip(layer.input[1:], twins[layer.name].input[1:], strict=True):
             levels, scales = map(source.get, source.producer[theirs].input[:2])
             index.set(ours, (levels.T * scales).T)
+            found.setdefault(layer.name, scales)
+    return found
 
 
 def _quantise_activation(
@@ -80,7 +90,7 @@ def _quantise_activation(
         source, scale = producer.output[0], _in_fp16(np.float32(limits[1] / 255))
         index.set(producer.input[2], index.get(producer.input[2]) - 128 * scale)
         for consumer in consumers:
-            lost = 128 * scale * _rounded(index.get(consumer.input[1])).sum(axis=(1, 2, 3))
+            lost = 128 * scale * index.get(consumer.input[1]).sum(axis=(1, 2, 3))
             index.set(consumer.input[2], index.get(consumer.input[2]) + lost)
     for consumer in consumers:
         consumer.input[0] = f"{tensor}.rounded"
@@ -99,25 +109,9 @@ def _conv_before_relu(
     return producer if alone and not any(map(pads_with_zeros, consumers)) else None
 
 
-def _quantise_weights(
-    graph: onnx.GraphProto, index: GraphIndex, layer: onnx.NodeProto
-) -> list[onnx.NodeProto]:
-    name = layer.input[1]
-    weights = index.get(name)
-    index.set(name, _rounded(weights))
-    layer.input[1] = f"{name}.rounded"
-    return _q_and_dq(graph, name, layer.input[1], _in_fp16(_scales(weights)), axis=0)
-
-
 def _scales(weights: Floats) -> Floats:
     scales: Floats = np.abs(weights).max(axis=(1, 2, 3)).clip(min=1e-30) / 127
     return scales
-
-
-def _rounded(weights: Floats) -> Floats:
-    scales = _scales(weights)
-    rounded: Floats = ((weights.T / scales).round() * _in_fp16(scales)).T
-    return rounded
 
 
 def _in_fp16(scales: Floats | np.float32) -> NDArray[np.float32]:
