@@ -43,8 +43,10 @@ def extend(
     if any(verdict.kind != "usable" for verdict in extended.verdicts):
         log(
             "More positive labels help most. If you search for them, give their real share with "
-            f"--prior. With thousands, try: dropnet train --from {model}"
+            "--prior."
         )
+        if extended.spec.weights:
+            log(f"With thousands, try: dropnet train --from {model}")
     log(f"Next: dropnet tag IMAGES -m {out}")
     if extended.missing_images:
         raise Exit(1)
