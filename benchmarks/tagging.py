@@ -166,6 +166,16 @@ def age_gender(trial):
     yield "`tag`, face-open, against `age-gender-0013` on OpenVINO", ours, theirs
 
 
+def large(trial):
+    folder = trial.folder("crops", files := whole_batches(trial.files / 400))
+    trial.command(trial.folder("crops", 1), "pedestrian-large")  # Its first use builds the graphs.
+    int8, fp32 = (
+        files / trial.command(folder, "pedestrian-large", "--precision", precision).seconds
+        for precision in ("int8", "fp32")
+    )
+    yield "`tag`, pedestrian-large, against its FP32 graph", int8, fp32
+
+
 def bare(trial):
     for model in trial.options.model:
         theirs = trial.probe("bare", model, trial.seconds)["rate"]
@@ -314,6 +324,7 @@ def resnet(trial):
 ROWS = {
     "crossroad": (crossroad, "crossroad"),
     "age_gender": (age_gender, "age_gender", "faces"),
+    "large": (large,),
     "bare": (bare,),
     "formats": (formats,),
     "png": (png,),
@@ -368,7 +379,7 @@ def parse_options():
     add("--photos", type=Path, help="A folder of JPEG photos of people")
     add("--person-detector", type=Path)
     add("--face-detector", type=Path)
-    add("--rows", help=f"Some of {','.join(ROWS)}. Default: all but resnet")
+    add("--rows", help=f"Some of {','.join(ROWS)}. Default: all but large and resnet")
     add("--quick", action="store_true", help="One short round: about three minutes on two cores")
     add("--rounds", type=int)
     add("--files", type=int, help="Default: 50,000 for each core, or 20,000 with --quick")
@@ -377,7 +388,11 @@ def parse_options():
     options.rounds = options.rounds or (1 if options.quick else 3)
     options.files = options.files or CORES * (20_000 if options.quick else 50_000)
     possible = [row for row, (_, *needs) in ROWS.items() if all(map(vars(options).get, needs))]
-    chosen = options.rows.split(",") if options.rows else [r for r in possible if r != "resnet"]
+    chosen = (
+        options.rows.split(",")
+        if options.rows
+        else [r for r in possible if r not in ("large", "resnet")]
+    )
     if impossible := [row for row in chosen if row not in possible]:
         parser.error(f"The row {impossible[0]} is unknown, or an input that it needs is not given.")
     options.rows = chosen
