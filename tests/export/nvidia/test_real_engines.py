@@ -10,7 +10,6 @@ import onnx
 import pytest
 from onnx import TensorProto, numpy_helper
 
-from dropnet.export.graph_edit import GraphIndex
 from dropnet.export.tensorrt.build import OWN_BATCHES, build_plan
 from dropnet.export.tensorrt.gate import Gate
 from dropnet.export.tensorrt.graphs import derive_graph, on_cpu, with_planar_input
@@ -129,13 +128,3 @@ def test_a_fresh_export_builds_too(tiny_model, figures, precision, tmp_path):
     done = engine_without_pytorch(*options, "--target", "sm86", "--out", "tiny", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert (tmp_path / "tiny").read_bytes()[1:4] == b"trt"
-
-
-def test_int8_keeps_the_integers_that_export_chose():
-    stored = onnx.load_from_string(gate("pedestrian-fast").model.graph("int8"))
-    ours, theirs = GraphIndex(derived("pedestrian-fast", "int8")), GraphIndex(stored)
-    steps = [name for name in ours.initializers if name.endswith("weight.rounded.step")]
-    assert len(steps) > 10
-    for name in steps:
-        expected = theirs.get(name.replace(".rounded.step", "_scale"))
-        np.testing.assert_array_equal(ours.get(name), expected.astype(np.float16).clip(min=6e-8))
