@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from system.formats.stored import dropnet
-from system.formats.write_format_2_runs import KILLED_AT, TRAIN, WRITTEN_IN, draw_data
+from system.formats.write_format_2_runs import KILLED_AT, TRAIN, WRITTEN_IN
 
 from dropnet import Tagger
 from dropnet.runs.run_folder import read_run
@@ -20,7 +20,6 @@ def _stored(tmp_path, monkeypatch):
     shutil.copytree(Path(__file__).with_name("format_2") / "runs", tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("dropnet.train.cpu.keep_freed_memory", lambda: None)
-    draw_data()
 
 
 def rename_the_recipes_keys():

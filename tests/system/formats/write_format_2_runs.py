@@ -89,7 +89,8 @@ def _write_what_they_give():
 
 
 def _tidy():
-    for folder in ("figures", "others", "model", "killed-run/scratch/synthetic"):
+    # The images stay, since a run holds their hash, and Pillow's releases encode them differently.
+    for folder in ("model", "killed-run/scratch/synthetic"):
         shutil.rmtree(folder)
     for pattern in (".lock", "*.cache", "*.html"):
         for unneeded in Path().rglob(pattern):
