@@ -1,4 +1,4 @@
-"""Measures the shipped models' default files on their test sets.
+"""Measures the shipped models on their test sets: the small in INT8, and the large in FP32.
 
     python benchmarks/accuracy DATA [--write]
 

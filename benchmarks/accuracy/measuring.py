@@ -14,6 +14,7 @@ from dropnet.data import LabelledCrops, part_to_test, read_data_set
 from dropnet.images import decode
 from dropnet.model.spec import ModelSpec
 from dropnet.model.thresholds import DecisionRule, rules_by_set
+from dropnet.model_folder import ModelFolder
 from dropnet.results import Result
 from dropnet.scoring.evaluation import Evaluation, Scored, score_labelled
 
@@ -35,7 +36,8 @@ class Measured:
 
     @classmethod
     def of(cls, model: Path, suite: Suite, data: Path) -> "Measured":
-        tagger, copies = Tagger(model, device="cpu"), {}
+        precision = "fp32" if ModelFolder.open(model).spec.is_large else "auto"
+        tagger, copies = Tagger(model, device="cpu", precision=precision), {}
         for copy in (copy for copies in suite.sets.values() for copy in copies):
             crops = crops_to_test(data / copy.folder)
             crops = crops.take(np.arange(0, len(crops), copy.step))

@@ -63,8 +63,8 @@ def test_a_shipped_model_passes_the_parity_gate(python_on, cpu, name, tmp_path):
     examples = FACES if model.spec.subject == "face" else PEOPLE
     originals = np.stack([load_crop(path, model.spec.input_size) for path in examples])
     crops, _ = augmented_sample(originals, max(BATCH_SIZES))
-    scores = score_in_batches(open_runner(model, "cpu", "fp32"), crops)
-    np.savez(tmp_path / "reference.npz", crops=crops, scores=scores)
+    scores = {p: score_in_batches(open_runner(model, "cpu", p), crops) for p in ("fp32", "int8")}
+    np.savez(tmp_path / "reference.npz", crops=crops, **scores)
     assert "INT8" in python_on(cpu, HERE / "gate.py", name, tmp_path / "reference.npz")
 
 

@@ -1,4 +1,7 @@
-"""Holds a model to export's parity gate on this CPU, against FP32 scores from another one.
+"""Holds a model to export's parity gate on this CPU, against the scores of another one.
+
+Export checked the INT8 file on thousands of labelled crops, which the examples cannot stand in for.
+So the decisions that differed from FP32's there count too, with those that differ here.
 
 Usage: gate.py MODEL REFERENCE.npz
 """
@@ -16,7 +19,8 @@ FP32_CROPS = 4  # Emulated floating point is slow.
 
 if __name__ == "__main__":
     model, saved = ModelFolder.open(sys.argv[1]), np.load(sys.argv[2])
-    crops, scores, mask = saved["crops"], saved["scores"], model.spec.mask()
+    crops, scores, mask = saved["crops"], saved["fp32"], model.spec.mask()
+    exported = model.spec.parity["int8"]
     results = {
         "FP32": check_scores(
             open_runner(model, "cpu", "fp32"),
@@ -25,11 +29,13 @@ if __name__ == "__main__":
         ),
         "INT8": check_decisions(
             open_runner(model, "cpu", "int8"),
-            Reference("the host's FP32", crops, scores, mask=mask),
+            Reference("FP32, through the host's INT8", crops, saved["int8"], mask=mask),
             rules_by_set(model.spec, model.spec.thresholds),
-            max_difference=MAX_DIFFERENCES["int8"],
+            max_difference=MAX_DIFFERENCES["fp16"],  # Both sides are INT8, so they are close.
+            unequal_before={key: 100 - equal for key, equal in exported.agreement.items()},
         ),
     }
     for precision, parity in results.items():
         print(f"{precision}: {parity.failure or parity.summary()}")
+        print(f"The largest difference: {parity.max_score_difference}")
     sys.exit(not all(parity.passed for parity in results.values()))
