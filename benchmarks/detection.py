@@ -1,13 +1,15 @@
-"""Measures how detected boxes should be framed, what that costs, and what tiles gain.
+"""Measures how detected boxes should be framed, what that costs, and who is found.
 
 python benchmarks/detection.py faces LFWA [--detector WHERE] [--images 1000]
 python benchmarks/detection.py people MARKET1501 [--detector WHERE] [--images 1000]
 python benchmarks/detection.py small PENNFUDANPED [--detector WHERE]
+python benchmarks/detection.py photos YOLO_DATA_SET [--detector WHERE] [--images 1000]
 """
 
 import argparse
 import re
 import time
+from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
 
@@ -21,6 +23,8 @@ from dropnet.images import decode
 from dropnet.images.boxes import Box, intersections
 from dropnet.model.thresholds import rules_by_set
 from dropnet.scenes.detectors import Detector, Framing, open_detector
+from dropnet.scenes.detectors.network import from_centres
+from dropnet.scenes.scene import SceneTagger
 from dropnet.scoring.evaluation import evaluate
 from dropnet.scoring.metrics import METRIC_TITLES
 
@@ -118,8 +122,14 @@ def mosaics(folder: Path, width: int, scale: float) -> list[tuple[Pixels, Floats
     return [(frame, np.array(boxes)) for frame, boxes in frames]
 
 
-def small(options: argparse.Namespace) -> None:
+def matching(true: Floats, found: Floats) -> np.ndarray:
     """A person is found by a box with an IoU of a half or more."""
+    shared = intersections(true, found)
+    areas = [intersections(own, own).diagonal() for own in (true, found)]
+    return shared / (areas[0][:, None] + areas[1] - shared) >= 0.5
+
+
+def small(options: argparse.Namespace) -> None:
     print("| Frame | Median height | Tiles | Recall | Other boxes | CPU-ms a frame |")
     print("|---|--:|---|--:|--:|--:|")
     for width, scale in [(1280, 0.25), (1920, 0.25), (1920, 0.5), (1920, 2.2), (3840, 0.5)]:
@@ -129,10 +139,7 @@ def small(options: argparse.Namespace) -> None:
             detector = open_detector("person", options.detector, tiles=tiles)
             found, others, started = 0, 0, time.process_time()
             for frame, boxes in frames:
-                xyxy = detector.network(frame, detector.min_confidence).xyxy
-                shared = intersections(boxes, xyxy)
-                areas = [intersections(own, own).diagonal() for own in (boxes, xyxy)]
-                matches = shared / (areas[0][:, None] + areas[1] - shared) >= 0.5
+                matches = matching(boxes, detector.network(frame, detector.min_confidence).xyxy)
                 found += matches.any(axis=1).sum()
                 others += (~matches.any(axis=0)).sum()
             cost = 1000 * (time.process_time() - started) / len(frames)
@@ -143,15 +150,48 @@ def small(options: argparse.Namespace) -> None:
             )
 
 
+def labelled_photos(folder: Path, count: int) -> Iterator[tuple[Pixels, Floats]]:
+    """One of Roboflow's copies of each photograph that has YOLO's boxes, and not outlines."""
+    paths = [*{p.name.partition(".rf.")[0]: p for p in sorted(folder.rglob("*.jpg"))}.values()]
+    for path in np.random.default_rng(0).permutation(paths)[:count]:
+        text = (path.parents[1] / "labels" / f"{path.stem}.txt").read_text()
+        if {len(line.split()) for line in text.splitlines()} == {5}:
+            pixels, rows = decode(path), np.array(text.split(), float).reshape(-1, 5)
+            yield pixels, from_centres(rows[:, 1:3], rows[:, 3:]) * np.tile(pixels.shape[1::-1], 2)
+
+
+def photos(options: argparse.Namespace) -> None:
+    """Only boxes that get tags count. A distant person is under a tenth of the picture's length."""
+    tagger = Tagger(options.model or "pedestrian")
+    print("| --min-confidence | Distant people | Nearer people | Other boxes | CPU-ms a photo |")
+    print("|---|--:|--:|--:|--:|")
+    for least in (None, 0.3, 0.5):
+        scenes = SceneTagger(tagger, options.detector, min_confidence=least)
+        people, others, seconds = [], 0, []
+        for pixels, true in labelled_photos(options.data, options.images):
+            started = time.process_time()
+            boxes = scenes.detect(pixels)
+            tagged = tagger.pipeline.tag(scenes.crops("photo", pixels, boxes)).decided
+            seconds.append(time.process_time() - started)
+            matches = matching(true, boxes.xyxy[tagged].clip(0, np.tile(pixels.shape[1::-1], 2)))
+            is_distant = true[:, 3] - true[:, 1] < 0.1 * max(pixels.shape)
+            people += zip(matches.any(axis=1), is_distant, strict=True)
+            others += (~matches.any(axis=0)).sum()
+        found, distant = np.transpose(people)
+        counts = (f"{found[own].sum():,} of {own.sum():,}" for own in (distant, ~distant))
+        cells = least or "default", *counts, others, f"{1000 * np.mean(seconds):.1f}"
+        print("|", " | ".join(map(str, cells)), "|")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("subject", choices=["faces", "people", "small"])
+    parser.add_argument("subject", choices=["faces", "people", "small", "photos"])
     parser.add_argument("data", type=Path)
     parser.add_argument("--model")
     parser.add_argument("--detector")
     parser.add_argument("--images", type=int, default=1000)
     options = parser.parse_args()
-    {"faces": faces, "people": people, "small": small}[options.subject](options)
+    {run.__name__: run for run in (faces, people, small, photos)}[options.subject](options)
 
 
 if __name__ == "__main__":

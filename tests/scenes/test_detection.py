@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
+from unittest.mock import patch
 
 import httpx
 import msgspec
@@ -27,7 +28,7 @@ from dropnet.files import sha256
 from dropnet.images.boxes import Detections
 from dropnet.model.subjects import subject_of
 from dropnet.runners.onnx_runtime import open_session
-from dropnet.scenes.detectors import Framing, open_detector, weights
+from dropnet.scenes.detectors import Framing, layouts, open_detector, weights
 from dropnet.scenes.detectors.network import with_free_size
 from dropnet.scenes.detectors.tiles import Tiled
 from dropnet.scenes.detectors.yunet import YuNet
@@ -456,6 +457,40 @@ def test_a_model_may_take_weaker_boxes_in_photographs_but_not_in_video(yolox, ph
     assert len(SceneTagger(Tagger(FIXED_MODEL), yolox).tag(photo)) == 2
     [in_video] = SceneModels([SceneTagger(tagger, yolox)]).detect(photo, 1)
     assert len(in_video.xyxy) == 2
+
+
+def test_weaker_boxes_come_from_a_coarser_look_at_the_whole_photograph(model_copy, monkeypatch):
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 18]>
+        nano (float[1, 3, 416, 416] images) => (float[1, 3549, 85] output)
+        <int64[3] shape = {1, 85, -1}> {
+            fine = AveragePool <kernel_shape = [8, 8], strides = [8, 8]> (images)
+            middle = AveragePool <kernel_shape = [2, 2], strides = [2, 2]> (fine)
+            coarse = AveragePool <kernel_shape = [2, 2], strides = [2, 2]> (middle)
+            a = Conv (fine, zeros)  b = Conv (middle, zeros)  c = Conv (coarse, zeros)
+            d = Reshape (a, shape)  e = Reshape (b, shape)  f = Reshape (c, shape)
+            all = Concat <axis = 2> (d, e, f)
+            output = Transpose <perm = [0, 2, 1]> (all)
+        }""")
+    zeros = np.zeros((85, 3, 1, 1), np.float32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(zeros, "zeros"))
+    onnx.save(model, "nano.onnx")
+    monkeypatch.setattr(layouts, "proven", lambda readings, _: next(readings))
+    tagger, square = (
+        Tagger(changed(model_copy, photo_confidence=0.3)),
+        np.zeros((700, 700, 3), "u1"),
+    )
+
+    def sides(scenes, *confidence):
+        with patch.object(layouts, "run", wraps=layouts.run) as run:
+            scenes.detect(square, *confidence)
+        return [call.args[1]["images"].shape[2] for call in run.call_args_list]
+
+    assert sides(SceneTagger(tagger, "nano.onnx")) == [352]
+    assert sides(SceneTagger(tagger, "nano.onnx", tiles=2)) == [352, 416, 416, 416, 416]
+    assert sides(SceneTagger(tagger, "nano.onnx"), 0.1) == [416]  # as in video
+    assert sides(SceneTagger(tagger, "nano.onnx", min_confidence=0.3)) == [416]
+    assert sides(SceneTagger(Tagger(FIXED_MODEL), "nano.onnx")) == [416]
 
 
 def test_a_models_margin_is_the_default_one(yolox, photo, model_copy):

@@ -62,6 +62,9 @@ class SceneTagger:
         spec = self.pipeline.model.spec
         own = spec.photo_confidence if detector.has_default_confidence else None
         self.photo_confidence = own or detector.min_confidence
+        # Weaker boxes make up for the coarser look.
+        is_lowered = self.photo_confidence < detector.min_confidence
+        self._photo_network = (detector.coarse_network if is_lowered else None) or detector.network
         self.framing = detector.framing.with_margin(
             spec.margin if detector.has_default_margin else None
         )
@@ -92,7 +95,8 @@ class SceneTagger:
         self, pixels: Pixels, min_confidence: float | None = None, part: Box | None = None
     ) -> Detections:
         """The detector's boxes from left to right, without a margin. `part` is a `Network`'s."""
-        found = self.detector.network(pixels, min_confidence or self.photo_confidence, part)
+        network = self.detector.network if min_confidence else self._photo_network
+        found = network(pixels, min_confidence or self.photo_confidence, part)
         inside = found.xyxy.clip(0, np.tile(pixels.shape[1::-1], 2))
         found = found.take((inside[:, 2:] - inside[:, :2] > 1).all(axis=1))  # not in the padding
         found = found.take(np.argsort(-found.confidence)[:MOST_BOXES])

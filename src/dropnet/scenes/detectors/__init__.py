@@ -1,6 +1,6 @@
 """Finds people or faces, and frames them as the attribute model's crops were framed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -58,6 +58,7 @@ class Detector:
     tiles: int | None = None
     has_default_confidence: bool = False  # Then a model may take weaker boxes in photographs.
     has_default_margin: bool = False  # Then a model may have its own.
+    coarse_network: Network | None = None  # It is faster, and less sure of small people.
 
 
 def open_detector(
@@ -81,7 +82,7 @@ def open_detector(
     file = find_file(where, subject)
     digest = hash_of(file)
     try:
-        network = _open_network(file, subject, device, tiles)
+        network, coarse = _open_networks(file, subject, device, tiles)
     except DropnetError:  # The device's fault, and not the file's.
         raise
     except Exception as error:  # ONNX Runtime's errors share no base class.
@@ -94,14 +95,16 @@ def open_detector(
         min_confidence or _MIN_CONFIDENCES[subject],
         (min_confidence is None, margin is None),
     )
-    return Detector(subject, network, digest, least, framing, tiles, *defaults)
+    return Detector(subject, network, digest, least, framing, tiles, *defaults, coarse)
 
 
-def _open_network(file: Path, subject: str, device: str, tiles: int | None) -> Network:
+def _open_networks(file: Path, subject: str, device: str, tiles: int | None) -> tuple[Tiled, Tiled]:
     session = open_session(file, device)
     if not is_yunet(session):
         layout = open_layout(file, session, subject, device)
-        return Tiled(layout, max(layout.size), tiles)
+        tiled = Tiled(layout, max(layout.size), tiles)
+        return tiled, replace(tiled, overview=layout.coarse())
     if subject != "face":
         raise ValueError("YuNet finds faces")
-    return Tiled(proven([YuNet(file.read_bytes())], subject), LONGEST_SIDE, tiles or 1)
+    tiled = Tiled(proven([YuNet(file.read_bytes())], subject), LONGEST_SIDE, tiles or 1)
+    return tiled, tiled

@@ -6,6 +6,7 @@ A file does not say which it is. Its outputs and metadata suggest layouts, and a
 import ast
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from copy import copy
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ from dropnet.scenes.detectors.network import (
 from dropnet.scenes.detectors.proof import proven
 
 _DEFAULT_SIZE = (640, 640)  # for a file that states none
+_COARSE_SIZES = {(416, 416): (352, 352)}  # Only YOLOX-Nano's has been measured.
 _PADDING = 114
 _MOST_OVERLAP = 0.45
 _MOST_QUERIES = 1000  # A network that needs no suppression gives fewer rows than this.
@@ -69,6 +71,13 @@ class Layout:
         finite = np.isfinite(xyxy).all(axis=1)
         found = Detections(xyxy * back + (*start, *start), confidence)
         return suppressed(found.take(finite), _MOST_OVERLAP)
+
+    def coarse(self) -> "Layout":
+        """The same network with a smaller input, if it can take one."""
+        layout = copy(self)
+        if self.size_is_free:
+            layout.size = _COARSE_SIZES.get(self.size, self.size)
+        return layout
 
     def decode(self, outputs: list[Any], size: tuple[int, ...], least: float) -> Detections:
         """The subject's boxes with at least that confidence, in pixels of the input."""

@@ -29,11 +29,12 @@ class Tiled:
     network: Network
     input_side: int
     tiles: int | None = None  # along the longer side. None lets the image's size decide.
+    overview: Network | None = None  # It looks at the whole image, in place of `network`.
 
     def __call__(
         self, pixels: Pixels, min_confidence: float, part: Box | None = None
     ) -> Detections:
-        whole = self.network(pixels, min_confidence, part)
+        whole = (self.overview or self.network)(pixels, min_confidence, part)
         height, width, _ = pixels.shape
         longest = max(height, width)
         needed = _count(longest, _SHRINKING * self.input_side)
