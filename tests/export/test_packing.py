@@ -80,6 +80,20 @@ def test_int8_gives_the_float_result_at_every_place(width, kernel, stride, pads,
         assert np.abs(ours - expected).max() < 0.04 * np.abs(expected).max()
 
 
+@pytest.mark.parametrize(("window", "is_replaced"), [([2, 2], True), ([2, 3], False)])
+def test_average_pooling_that_tiles_its_input_runs_as_a_convolution(window, is_replaced):
+    model = network(16, 3, 2, [0, 0, 1, 1])  # The stem gives 6 by 8 places.
+    relu = next(node for node in model.graph.node if node.op_type == "Relu")
+    relu.output[0] = "fine"
+    settings = {"kernel_shape": window, "strides": window, "ceil_mode": 1}
+    pool = onnx.helper.make_node("AveragePool", ["fine"], ["active"], "average", **settings)
+    model.graph.node.insert(list(model.graph.node).index(relu) + 1, pool)
+    int8 = in_int8(model, 16)
+    assert any(node.op_type == "AveragePool" for node in int8.graph.node) != is_replaced
+    ours, expected = (CpuRunner(g.SerializeToString(), "")(crops(7, 16)) for g in (int8, model))
+    assert np.abs(ours - expected).max() < 0.04 * np.abs(expected).max()
+
+
 def test_nothing_is_converted_or_transposed_ahead_of_the_first_convolution(tmp_path):
     options = session_options()
     options.optimized_model_filepath = str(tmp_path / "run.onnx")

@@ -1,8 +1,9 @@
-"""Rearranges the ends of the INT8 graph into the shapes that CPU kernels run fastest.
+"""Rearranges parts of the INT8 graph into the shapes that CPU kernels run fastest.
 
 The first convolution reads the crops' own bytes, four pixels at a time: with three channels it
 would miss the fast kernel, and with the normalisation it would take a third of the graph's time.
 A convolution after the pooling takes the batch as one picture, and so reads its weights once.
+Average pooling becomes a depthwise convolution, whose kernel is ten times as fast.
 """
 
 import copy
@@ -16,7 +17,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
-from dropnet.export.graph_edit import GraphIndex, Ranges, node_settings, tidy
+from dropnet.export.graph_edit import GraphIndex, Ranges, node_settings, pads_with_zeros, tidy
 
 _OPENING = ["Cast", "Sub", "Div", "Transpose", "Conv"]
 _TO_CHANNELS_FIRST, _TO_CHANNELS_LAST = (0, 3, 1, 2), (0, 2, 3, 1)
@@ -79,6 +80,27 @@ def pixel_range(model: onnx.ModelProto) -> Ranges:
         return {}
     std = float(GraphIndex(model).get(stem.std).max())
     return {stem.layer.input[0]: (-_ZERO / std, (255 - _ZERO) / std)}
+
+
+def pool_by_convolution(model: onnx.ModelProto, nodes: Sequence[onnx.NodeProto]) -> None:
+    """Replaces each average pooling among `nodes` whose windows tile its input."""
+    inferred = onnx.shape_inference.infer_shapes(model).graph.value_info
+    shapes = {
+        each.name: [s.dim_value for s in each.type.tensor_type.shape.dim] for each in inferred
+    }
+    for node in nodes:
+        if node.op_type != "AveragePool" or len(shapes.get(node.input[0], ())) != 4:
+            continue
+        (_, channels, *sides), settings = shapes[node.input[0]], node_settings(node)
+        window = settings["kernel_shape"]
+        if settings.get("strides") != window or pads_with_zeros(node) or any(np.mod(sides, window)):
+            continue
+        kernel = np.full((channels, 1, *window), 1 / math.prod(window), np.float32)
+        model.graph.initializer.append(numpy_helper.from_array(kernel, f"{node.name}.weight"))
+        inputs = node.input[0], f"{node.name}.weight"
+        node.CopyFrom(
+            helper.make_node("Conv", inputs, node.output, node.name, group=channels, strides=window)
+        )
 
 
 def pack(int8: onnx.ModelProto, stem: Stem | None) -> None:

@@ -12,7 +12,13 @@ from onnxruntime.quantization.quant_utils import add_pre_process_metadata
 
 from dropnet.arrays import Crops, Floats
 from dropnet.export.graph_edit import Ranges, tensor_values
-from dropnet.export.int8.packing import Stem, pack, pixel_range, with_one_pixel_scale
+from dropnet.export.int8.packing import (
+    Stem,
+    pack,
+    pixel_range,
+    pool_by_convolution,
+    with_one_pixel_scale,
+)
 
 _QUANTISED_OPS = ("Conv", "Relu", "Clip", "Add", "MaxPool", "AveragePool", "GlobalAveragePool")
 _BINS = 1024
@@ -66,6 +72,7 @@ def quantise(
 ) -> onnx.ModelProto:
     """Weights as int8 with these `scales` for their channels, and activations as uint8."""
     model = with_one_pixel_scale(model)
+    pool_by_convolution(model, quantised_nodes(model))
     stem = Stem.of(model)
     add_pre_process_metadata(model)
     overrides: dict[str, list[dict[str, Any]]] = {
